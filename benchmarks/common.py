@@ -7,7 +7,7 @@ from pathlib import Path
 import anndata
 import pandas as pd
 
-SEEDS = (0, 1, 2)
+SEEDS = range(int(os.environ.get("SKIMPUTE_BENCHMARK_SEEDS", "3")))
 
 
 def get_data_path(name):

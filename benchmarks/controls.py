@@ -1,9 +1,7 @@
-"""Negative controls, uncertainty, batches, outside truth and reference models."""
+"""Negative controls, uncertainty, batches and outside truth."""
 
 import logging
-import os
 import warnings
-from functools import partial
 
 import anndata
 import numpy as np
@@ -13,8 +11,8 @@ from scipy.spatial.distance import pdist, squareform
 from scipy.stats import false_discovery_control, mannwhitneyu, poisson, spearmanr, ttest_ind
 
 from benchmarks import peers
-from benchmarks.common import get_data_path, load_dataset, print_table, run_parts
-from skimpute import StackingDenoiser, fit, impute
+from benchmarks.common import SEEDS, get_data_path, load_dataset, print_table, run_parts
+from skimpute import StackingDenoiser, impute
 from skimpute.datasets import make_counts
 from skimpute.imputers import METHODS
 from skimpute.metrics import (
@@ -24,10 +22,10 @@ from skimpute.metrics import (
     null_gene_rate,
     off_target_level,
 )
-from skimpute.model_selection import PooledBaseline, split_molecules
+from skimpute.model_selection import split_molecules
 from skimpute.preprocessing import compute_log_pca
 from skimpute.utils import compute_row_totals, to_csr
-from tests.helpers import compute_log_fold_change, to_array
+from tests.helpers import to_array
 from tests.measures import (
     UMI_SETS,
     compute_atlas_retention,
@@ -39,7 +37,6 @@ from tests.measures import (
     compute_truth_coverage,
 )
 
-SEEDS = range(int(os.environ.get("SKIMPUTE_BENCHMARK_SEEDS", "3")))
 PROTEINS = {
     "CD3E": "CD3",
     "CD4": "CD4",
@@ -291,72 +288,7 @@ def run_batches():
     print_table("Batches", table.rename_axis("Measure").reset_index())
 
 
-def _measure_reference(name, seed):
-    adata, rng = anndata.read_h5ad(get_data_path(name)), np.random.default_rng(seed)
-    adata = adata[:, adata.X.getnnz(axis=0) >= 10].copy()
-    counts, order = adata.X, rng.permutation(adata.n_obs)
-    adata.X, held = split_molecules(counts, random_state=seed)
-
-    def fit_rows(rows):
-        return fit(adata[rows], StackingDenoiser(random_state=seed))
-
-    def impute_rows(rows, genes, model):
-        result = impute(adata[rows][:, genes], model=model, copy=True)
-        return result.layers["imputed"], partial(
-            molecule_gain, adata.X[rows][:, genes], held[rows][:, genes]
-        )
-
-    every, is_present = np.ones(adata.n_vars, bool), rng.random(adata.n_vars) > 0.2
-    model, new = fit_rows(order[500:]), order[:500]
-    partial_values, gain = impute_rows(new, is_present, model)
-    row = {
-        "Gain with a fifth of the genes absent, relative": gain(partial_values)
-        / gain(impute_rows(new, every, model)[0][:, is_present])
-    }
-    new, rest = order[:100], order[100:]
-    model = fit_rows(rest)
-    values, gain = impute_rows(new, every, model)
-    alone = _denoise_counts(adata.X[new], seed)
-    own = impute(adata[rest], StackingDenoiser(random_state=seed), copy=True).layers["imputed"]
-    excess = np.subtract(
-        *(
-            molecule_gain(adata.X[rest], held[rest], Y)
-            for Y in (own, PooledBaseline().fit_transform(adata.X[rest]))
-        )
-    )
-    row["100 new cells: gain over their own fit, per excess of the reference"] = (
-        gain(values) - gain(alone)
-    ) / excess
-
-    adata.X = counts
-    is_b = adata.obs["label"].astype(str).str.match(r"B\b").to_numpy()
-    is_new = is_b | (rng.random(adata.n_obs) < 0.3)
-    result, is_b = impute(adata[is_new], model=fit_rows(~is_new), copy=True), is_b[is_new]
-    is_flagged = result.obs["imputed_outlier"].to_numpy()
-    markers = adata.var_names.get_indexer(["CD79A", "MS4A1", "CD79B"])
-    row["B cells flagged"] = is_flagged[is_b].mean()
-    row["Other cells flagged"] = is_flagged[~is_b].mean()
-    row["B markers' log fold change kept"] = np.divide(
-        *(compute_log_fold_change(Y, is_b, markers) for Y in (result.layers["imputed"], result.X))
-    )
-    if "batch" in adata.obs:
-        is_control = (adata.obs["batch"] == "CTRL").to_numpy()
-        result = impute(adata[~is_control], model=fit_rows(is_control), copy=True)
-        row["ISG15 in stimulated cells, over raw"] = (
-            result[:, "ISG15"].layers["imputed"].mean() / result[:, "ISG15"].X.mean()
-        )
-        row["Stimulated cells flagged"] = result.obs["imputed_outlier"].mean()
-    return row
-
-
-def run_reference():
-    table = pd.DataFrame(
-        {name: _average_seeds(_measure_reference, name) for name in ("pbmc3k", "kang_ifnb")}
-    )
-    print_table("Reference models", table.rename_axis("Measure").reset_index())
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable()
-    run_parts([run_controls, run_uncertainty, run_atlas, run_outside, run_batches, run_reference])
+    run_parts([run_controls, run_uncertainty, run_atlas, run_outside, run_batches])

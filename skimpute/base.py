@@ -13,19 +13,26 @@ Rules for all roles:
 """
 
 from abc import ABCMeta, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 from sklearn.base import BaseEstimator, ClusterMixin, OneToOneFeatureMixin, TransformerMixin
-from sklearn.utils import Tags
 
-from skimpute.utils import CSR, Array, CountsInputMixin, Matrix
+from skimpute.utils import Array, CellFeatures, CountsInputMixin, CountTags, Matrix
+
+__all__ = [
+    "BaseCandidate",
+    "BaseComponent",
+    "BaseDetector",
+    "BasePartitioner",
+    "BaseSmoother",
+    "CellFeatures",
+]
 
 
 class BaseComponent(CountsInputMixin, BaseEstimator, metaclass=ABCMeta):
     """Common parent of partitioners, detectors and smoothers."""
 
-    def _check_parameters(self) -> None:
+    def check_parameters(self) -> None:
         """Raise on invalid parameters. An imputer calls this before it fits any component."""
 
 
@@ -60,7 +67,6 @@ class BasePartitioner(ClusterMixin, BaseComponent):
     """
 
     labels_: Array
-    _takes_counts = True
 
     @abstractmethod
     def fit(self, X: Matrix, y: None = None) -> Self:
@@ -69,6 +75,11 @@ class BasePartitioner(ClusterMixin, BaseComponent):
     @abstractmethod
     def predict(self, X: Matrix) -> Array:
         """Return the integer label of each row of the counts ``X``."""
+
+    def __sklearn_tags__(self) -> CountTags:
+        tags = super().__sklearn_tags__()
+        tags.takes_counts = True
+        return tags
 
 
 class BaseDetector(OneToOneFeatureMixin, TransformerMixin, BaseComponent):
@@ -104,7 +115,7 @@ class BaseDetector(OneToOneFeatureMixin, TransformerMixin, BaseComponent):
     def transform(self, X: Matrix) -> Array:
         """Return the boolean dropout mask of the counts ``X``."""
 
-    def __sklearn_tags__(self) -> Tags:
+    def __sklearn_tags__(self) -> CountTags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = []
         return tags
@@ -143,41 +154,13 @@ class BaseSmoother(OneToOneFeatureMixin, TransformerMixin, BaseComponent):
     def transform(self, X: Matrix) -> Array:
         """Return the reconstruction of the log-normalised values ``X``."""
 
-    def __sklearn_tags__(self) -> Tags:
+    def __sklearn_tags__(self) -> CountTags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 
 
-class CellFeatures(NamedTuple):
-    """Per-cell data that `StackingDenoiser` computes once for all candidates.
-
-    Attributes
-    ----------
-    counts : float32 CSR matrix of shape (n_cells, n_genes)
-    totals : ndarray of shape (n_cells,)
-        The row sums of ``counts``.
-    points : ndarray of shape (n_cells, n_components)
-        Embedding coordinates, with norm below 1.
-    groups : ndarray of shape (n_cells,)
-        Coarse group labels.
-    neighbors : ndarray of shape (n_cells, n_neighbors)
-        Row indices of the nearest training cells, nearest first and never the cell itself.
-        The index is -1 where there are too few training cells.
-    """
-
-    counts: CSR
-    totals: Array
-    points: Array
-    groups: Array
-    neighbors: Array
-
-    def take(self, rows: slice | Array) -> "CellFeatures":
-        """Return the features of the selected rows."""
-        return CellFeatures(*(field[rows] for field in self))
-
-
-class BaseCandidate(BaseEstimator, metaclass=ABCMeta):
+class BaseCandidate(CountsInputMixin, BaseEstimator, metaclass=ABCMeta):
     """Estimates each gene's fraction of a cell's molecules, for `StackingDenoiser` to mix.
 
     ``learn(cells, weight, columns)`` receives the `CellFeatures` of the training cells, their
@@ -190,7 +173,7 @@ class BaseCandidate(BaseEstimator, metaclass=ABCMeta):
     Over all genes, a row should sum to about 1.
 
     Optionally, ``n_neighbors`` states how many columns of ``cells.neighbors`` the candidate
-    reads. The index -1 must be masked.
+    reads. The index -1 must be masked. The denoiser then keeps its training cells' coordinates.
 
     Examples
     --------
@@ -218,8 +201,7 @@ class BaseCandidate(BaseEstimator, metaclass=ABCMeta):
     def shares(self, cells: CellFeatures) -> Array:
         """Return the estimated fractions, of shape (n_cells, len(columns))."""
 
-    def _learn_after(
-        self, learned: Sequence["BaseCandidate"], cells: CellFeatures, weight: Array, columns: Array
-    ) -> None:
-        """Call `learn`. An override may reuse the work of candidates that have just ``learned``."""
-        self.learn(cells, weight, columns)
+    def __sklearn_tags__(self) -> CountTags:
+        tags = super().__sklearn_tags__()
+        tags.n_cell_neighbors = self.n_neighbors
+        return tags

@@ -88,3 +88,30 @@ def compute_atlas_retention(seed):
         scores = [molecule_gain(train, test, model.transform(train)) for model in models]
         gains[name] = (scores[0] - scores[2], scores[1] - scores[2])
     return gains
+
+
+def compute_retained_effects(X, imputed, levels, control):
+    """Return the odd cells' raw and imputed log2 fold changes, for the even cells' effects."""
+    raw, result = (compute_fractions(values, slice(None)) for values in (X, imputed))
+    is_even, effects = np.arange(len(levels)) % 2 == 0, []
+
+    def compute_change(fractions, rows, level):
+        return np.log2(
+            np.divide(
+                *(
+                    fractions[rows & (levels == name)].mean(axis=0) + 1e-12
+                    for name in (level, control)
+                )
+            )
+        )
+
+    for level in set(levels) - {control}:
+        first, second = (raw[is_even & (levels == name)] for name in (level, control))
+        error = np.sqrt(first.var(axis=0) / len(first) + second.var(axis=0) / len(second))
+        genes = (np.abs(compute_change(raw, is_even, level)) > 0.5) & (
+            np.abs(first.mean(axis=0) - second.mean(axis=0)) > 4 * error
+        )
+        # A gene without counts on one side has no finite fold change.
+        genes &= np.abs(compute_change(raw, ~is_even, level)) < 15
+        effects.append([compute_change(values, ~is_even, level)[genes] for values in (raw, result)])
+    return np.hstack(effects)

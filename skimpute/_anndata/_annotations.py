@@ -1,5 +1,6 @@
 """The fields that an imputation writes to ``obs``, ``var`` and ``uns``."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -9,31 +10,24 @@ import numpy as np
 import pandas as pd
 
 import skimpute
-from skimpute._anndata._chunk_functions import ChunkSummary, get_transformed_rows
-from skimpute._anndata._estimator import get_output_columns
+from skimpute._anndata._chunk_functions import ChunkSummary
+from skimpute._anndata._plan import Plan
 from skimpute._anndata._source import AnnDataSource
-from skimpute.imputers import MAIN_LAYER, BaseCountTransformer
-from skimpute.io import get_column_names, is_result_record
-from skimpute.preprocessing import CountRecovery
-from skimpute.utils import Estimator
-
-
-def _list_earlier_fields(adata: anndata.AnnData, key: str) -> set[str]:
-    """Return the ``"slot/key"`` fields of the result that skimpute stored under ``key``, if any."""
-    record: Any = adata.uns.get(key)
-    if not is_result_record(record):
-        return set()
-    # Version 0.1 did not list its fields.
-    slot = "obsm" if "genes" in record else "layers"
-    return {
-        *record.get("fields", [f"{slot}/{key}", f"obs/{key}_group", f"var/{key}"]),
-        f"uns/{key}",
-    }
+from skimpute.imputers import (
+    EMBEDDING,
+    GROUP,
+    MAIN_LAYER,
+    OUTLIER,
+    REFERENCE_WEIGHT,
+    FittedModel,
+)
+from skimpute.io import get_column_names, list_result_fields
+from skimpute.utils import Array, scatter_rows
 
 
 def check_result_fields(
     source: AnnDataSource,
-    template: Estimator,
+    plan: Plan,
     layer_names: Mapping[str, str],
     replace: Literal["none", "results", "all"],
 ) -> None:
@@ -49,10 +43,10 @@ def check_result_fields(
             f"key_added={key!r} is not valid: it must be a name without slashes or a leading dot, "
             "and not that of the layer of counts, which would be lost."
         )
-    slot = "layers" if template._get_output_genes() is None else "obsm"
-    targets = {f"{slot}/{name}" for name in layer_names.values()} | {f"uns/{key}", f"var/{key}"}
-    targets |= {f"obs/{key}_{suffix}" for suffix in ("group", "outlier")} | {f"var/{key}_qvalue"}
-    earlier = _list_earlier_fields(adata, key)
+    targets = {f"{plan.slot}/{name}" for name in layer_names.values()}
+    targets |= {f"uns/{key}", f"var/{key}", f"var/{key}_qvalue", f"obsm/X_{key}"}
+    targets |= {f"obs/{key}_{suffix}" for suffix in (GROUP, OUTLIER, REFERENCE_WEIGHT)}
+    earlier = list_result_fields(adata, key)
     for field in (
         sorted(targets - (earlier if replace == "results" else set())) if replace != "all" else ()
     ):
@@ -67,48 +61,52 @@ def check_result_fields(
 
 def build_annotations(
     source: AnnDataSource,
-    template: Estimator,
-    estimator: BaseCountTransformer,
+    plan: Plan,
+    model: FittedModel,
     layer_names: Mapping[str, str],
     summaries: Sequence[ChunkSummary],
 ) -> dict[str, Any]:
     """Return values by ``"slot/key"``; ``None`` marks an earlier result's field for deletion."""
     key = layer_names[MAIN_LAYER]
-    labels = np.concatenate([summary.groups for summary in summaries])
+    arrays: dict[str, Array] = {}
+    start = 0
+    for summary in summaries:
+        rows = np.arange(start, start := start + len(summary.annotations[GROUP]))
+        scatter_rows(arrays, len(source.obs), rows, summary.annotations)
+    labels = arrays.pop(GROUP)
     used = np.unique(labels[labels >= 0])
     codes = np.where(labels < 0, -1, np.searchsorted(used, labels))
-    is_imputed = np.zeros(len(source.var), bool)
-    is_imputed[source.gene_indices[estimator.genes_]] = True
     record = {
-        **template._describe_parameters(),
+        **plan.estimator.describe_parameters(),
         "version": skimpute.__version__,
-        "layer": source.layer or "X",
-        "batch_key": ",".join(source.batch_keys),
-        "count_type": source.count_type,
-        "recovered_from": source.matrix.converter.describe()
-        if isinstance(source.matrix.converter, CountRecovery)
-        else "",
-        **estimator._describe_fit(),
+        **source.describe(),
+        **model.describe_fit(),
     }
-    columns = get_output_columns(template, source)
-    if columns is not None:
+    if (columns := plan.get_columns(source)) is not None:
         record["genes"] = get_column_names(source.adata, columns).to_numpy()
     annotations = {
-        f"obs/{key}_group": pd.Categorical.from_codes(
-            codes, list(map(estimator._format_label, used))
-        ),
-        f"var/{key}": is_imputed,
+        f"obs/{key}_group": pd.Categorical.from_codes(codes, list(map(model.format_label, used))),
+        f"var/{key}": np.isin(np.arange(len(source.var)), source.gene_indices[model.genes]),
+        **{
+            f"obsm/X_{key}" if name == EMBEDDING else f"obs/{key}_{name}": values
+            for name, values in arrays.items()
+        },
     }
-    if estimator._get_outliers() is not None:
-        annotations[f"obs/{key}_outlier"] = source.get_cell_mask() & ~get_transformed_rows(
-            estimator, source
+    if n_outliers := np.count_nonzero(arrays.get(OUTLIER, 0)):
+        outcome = (
+            "rest mainly on the sample's own fit"
+            if REFERENCE_WEIGHT in arrays
+            else "are left as observed"
         )
-    for suffix, values in estimator._annotate_genes().items():
+        logging.getLogger("skimpute").warning(
+            f"The reference is of no use for {n_outliers:,} of {len(labels):,} cells, which "
+            f"{outcome}."
+        )
+    for suffix, values in model.annotate_genes().items():
         annotations[f"var/{key}_{suffix}"] = np.full(len(source.var), np.nan)
         annotations[f"var/{key}_{suffix}"][source.gene_indices] = values
-    slot = "layers" if columns is None else "obsm"
-    written = [*annotations, *(f"{slot}/{name}" for name in layer_names.values())]
-    obsolete = _list_earlier_fields(source.adata, key) - {
+    written = [*annotations, *(f"{plan.slot}/{name}" for name in layer_names.values())]
+    obsolete = list_result_fields(source.adata, key) - {
         *written,
         f"uns/{key}",
         f"layers/{source.layer}",

@@ -1,110 +1,283 @@
-"""Resolution of ``batch_key`` to the batch labels of an AnnData."""
+"""Resolution of ``batch_key`` to columns of ``obs``, by their names and by the data."""
 
 import logging
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
+from sklearn.metrics import cohen_kappa_score
 
-from skimpute.imputers import BatchLabels, encode_batches
+from skimpute.imputers import MAX_FLOAT_CATEGORIES, encode_batches, is_numeric_column
 from skimpute.io import get_barcode_batches
+from skimpute.preprocessing import compute_log_pca, log_normalize, rank_by_vst
+from skimpute.utils import (
+    CSR,
+    Array,
+    PCAProjection,
+    compute_row_totals,
+    find_nearest_neighbors,
+    hash_rows,
+)
 
 AUTO = "auto"
 BARCODE_SUFFIX = "barcode suffix"
-#: Words that make a column name mean a sample or a condition.
-_BATCH_WORDS = frozenset(
-    (
-        "batch sample donor condition treatment patient subject individual replicate library "
-        "lib lane channel run plate stim stimulation stimulated stimulus genotype timepoint "
-        "disease sex gender experiment dataset study protocol chemistry assay mouse animal "
-        "specimen participant dose cohort "
-    ).split()
+MISSING_LABEL = "(missing)"
+#: Words that make a column name mean a sample, which is a replicate of a condition.
+SAMPLE_WORDS = frozenset(
+    [
+        "sample",
+        "donor",
+        "patient",
+        "subject",
+        "individual",
+        "replicate",
+        "mouse",
+        "animal",
+        "specimen",
+        "participant",
+        "origident",
+    ]
 )
-#: Complete names, without separators, whose words alone would not match.
-_BATCH_NAMES = frozenset({"origident", "timepoint", "time", "day"})
-#: Words that may accompany a batch word. Any other word, such as ``cluster``, ``type`` or
-#: ``score``, can change the meaning, so the column is not used.
+#: Words that make it mean a quantity, whose integers are no codes.
+_QUANTITY_WORDS = frozenset(
+    "age dose dosage concentration time timepoint hour day week month year bmi".split()
+)
+_DESIGN_WORDS = (
+    SAMPLE_WORDS
+    | _QUANTITY_WORDS
+    | frozenset(
+        (
+            "batch condition treatment library lib lane channel run plate pool stim stimulation "
+            "stimulated stimulus genotype disease sex gender experiment dataset study protocol "
+            "chemistry assay cohort perturbation perturbed knockout knockdown guide grna sgrna "
+            "crispr "
+            "drug compound inhibitor infection diagnosis diagnoses tissue organ region site "
+            "hashtag hto "
+            "hash arm diet strain visit"
+        ).split()
+    )
+)
+#: Words that may accompany a design word. Any other word can change the meaning.
 _NEUTRAL_WORDS = frozenset(
     (
-        "id ids name names key label labels no nr num number index group status state orig "
-        "original origin source seq sequencing prep processing experimental bio biological "
-        "technical tech tag "
+        "id name key label no nr num number index group status state orig original origin source "
+        "seq "
+        "sequencing prep processing experimental bio biological technical tech tag type target "
+        "gene "
+        "identity call at in h hr um nm"
+    ).split()
+)
+#: Words of a clustering, a cell type, a quality measure or a score, which follow from the counts.
+_DERIVED_WORDS = frozenset(
+    (
+        "cluster clustering subcluster leiden louvain kmeans snn res metacell celltype subtype "
+        "annotation annot lineage predicted prediction score phase pseudotime doublet scrublet qc "
+        "outlier count ncount nfeature ngene numi umi read depth pct percent fraction mt mito ribo "
+        "entropy confidence prob probability"
     ).split()
 )
 #: An automatic column needs this mean number of cells per value; a per-cell identifier has 1.
-_MIN_CELLS_PER_BATCH = 10
-_MAX_AUTOMATIC_BATCHES = 1000
-MISSING_LABEL = "(missing)"
+_MIN_CELLS_PER_LEVEL = 5
+#: Integers under another name are codes only if they have at most this many values, or no gaps.
+_MAX_INTEGER_CODES = 50
+#: Below this agreement with a vote of each cell's neighbours, a column is no clustering. On real
+#: data guides have 0.02 to 0.04, and clusterings 0.21 to 0.99.
+_MAX_KAPPA = 0.2
+_N_VOTERS = 15
+MAX_VOTING_CELLS = 2000
 
 
-def resolve_batches(
-    obs: pd.DataFrame, batch_key: str | Sequence[str] | None
-) -> tuple[BatchLabels | None, list[str]]:
-    """Return the batch labels, or ``None`` without batches, and the names of their sources."""
-    if batch_key is None:
-        return None, []
-    if isinstance(batch_key, str) and batch_key == AUTO:
-        frame = _find_batch_columns(obs)
-        if frame.shape[1]:
-            described = ", ".join(f"{name!r} ({frame[name].nunique()} values)" for name in frame)
-            logging.getLogger("skimpute").warning(
-                f"Keeping the differences between batches in {described}; --batch-key none (in "
-                "Python, batch_key=None) switches this off."
+def resolve_named_batches(obs: pd.DataFrame, batch_key: str | Sequence[str]) -> pd.DataFrame:
+    """Return the validated columns of an explicit ``batch_key``."""
+    keys = list(dict.fromkeys([batch_key] if isinstance(batch_key, str) else batch_key))
+    for key in keys:
+        if key not in obs:
+            raise ValueError(f"batch_key={key!r} not found; obs has the columns {list(obs)}.")
+        levels = encode_batches(obs[key], len(obs), f"batch_key={key!r}").levels[0]
+        if len(levels) > (limit := max(len(obs) // 3, 2)) and not is_numeric_column(levels):
+            raise ValueError(
+                f"batch_key={key!r} has {len(levels):,} unique values for {len(obs):,} cells; "
+                f"expected at most {limit:,}. Name a column of samples or conditions."
             )
-    else:
-        keys = list(dict.fromkeys([batch_key] if isinstance(batch_key, str) else batch_key))
-        for key in keys:
-            _check_column(obs, key)
-        frame = obs[keys]
-    return encode_batches(frame, len(obs)) if frame.shape[1] else None, list(frame)
+    return obs[keys]
 
 
-def _check_column(obs: pd.DataFrame, key: str) -> None:
-    if key not in obs:
-        raise ValueError(f"batch_key={key!r} not found; obs has the columns {list(obs)}.")
-    n_values = len(encode_batches(obs[key], len(obs), f"batch_key={key!r}").levels[0])
-    if n_values > (limit := max(len(obs) // 3, 2)):
-        raise ValueError(
-            f"batch_key={key!r} has {n_values:,} unique values for {len(obs):,} cells; "
-            f"expected at most {limit:,}. Name a column of samples or conditions."
-        )
+def split_name(name: object) -> set[str]:
+    """Return the lower-case words of a column name, in the singular."""
+    text = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", re.sub("(?i)sgrna", " sgrna ", str(name))).lower()
+    text = re.sub(
+        r"(cell)[^a-z]*(type)|(time)[^a-z]*(point)|(orig)[^a-z]*(ident)",
+        lambda m: "".join(filter(None, m.groups())),
+        text,
+    )
+    known = _DESIGN_WORDS | _NEUTRAL_WORDS | _DERIVED_WORDS
+    words = set()
+    for word in re.findall(r"[a-z]+", text):
+        stems = [
+            word,
+            *(re.sub(f"{suffix}$", "", word) for suffix in ("s", "es", "ids?", "names?")),
+            re.sub("ies$", "y", word),
+        ]
+        words.add(next((stem for stem in stems if stem in known), word))
+    return words
 
 
 def is_batch_name(name: object) -> bool:
-    """Return whether a column name means a sample or a condition."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)).lower())
-    joined = "".join(words)
-    if (
-        joined in _BATCH_NAMES
-        or re.sub("(id|name|s|es)$", "", joined) in _BATCH_WORDS | _BATCH_NAMES
-        or joined in _BATCH_WORDS
-    ):
-        return True
-    return bool(_BATCH_WORDS.intersection(words)) and set(words) <= _BATCH_WORDS | _NEUTRAL_WORDS
+    """Return whether a column name means a design variable."""
+    words = split_name(name)
+    return bool(words & _DESIGN_WORDS) and words <= _DESIGN_WORDS | _NEUTRAL_WORDS
 
 
-def _find_batch_columns(obs: pd.DataFrame) -> pd.DataFrame:
-    """Return the usable columns, without duplicates, or else the suffixes of the barcodes."""
-    limit = min(len(obs) // _MIN_CELLS_PER_BATCH, _MAX_AUTOMATIC_BATCHES)
-    columns: dict[str, Any] = {}
+def is_nested(codes: Array, outer_codes: Array) -> bool:
+    """Return whether ``codes`` is constant within each of the consecutive ``outer_codes``."""
+    values = np.empty(outer_codes.max() + 1, codes.dtype)
+    values[outer_codes] = codes
+    return bool((values[outer_codes] == codes).all())
 
-    def add_column(name: str, values: pd.Series) -> None:
-        labels = values.astype(str).astype(object).mask(values.isna(), MISSING_LABEL).to_numpy()
-        codes = pd.factorize(labels)[0]
-        is_duplicate = any(
-            np.array_equal(codes, pd.factorize(other)[0]) for other in columns.values()
-        )
-        n_combinations = len(pd.DataFrame({**columns, name: labels}).drop_duplicates())
-        if codes.any() and not is_duplicate and n_combinations <= limit:
-            columns[name] = labels
 
-    candidates = [(str(name), values) for name, values in obs.items() if is_batch_name(name)]
-    for name, values in sorted(
-        candidates, key=lambda item: item[1].astype(str).nunique(dropna=False)
-    ):
-        add_column(name, values)
-    if not columns:
-        add_column(BARCODE_SUFFIX, pd.Series(get_barcode_batches(obs.index)))
-    return pd.DataFrame(columns)
+class BatchSelection:
+    """The choice of ``batch_key="auto"``.
+
+    The constructor takes the columns that are design variables by their name, or constant within
+    such a column. `decide_by_counts` decides on the other categorical ones.
+
+    Attributes
+    ----------
+    columns : dict of str to ndarray
+        The columns that were taken: text, or floats for a numeric covariate.
+    skipped : dict of str to str
+        The reason for each categorical column that was not.
+    """
+
+    def __init__(self, obs: pd.DataFrame) -> None:
+        self.columns: dict[str, Array] = {}
+        self.skipped: dict[str, str] = {}
+        self._codes: dict[str, Array] = {}
+        self._limit = len(obs) // _MIN_CELLS_PER_LEVEL
+        self._undecided: dict[str, pd.Series] = {}
+        others = {}
+        for name, values in obs.items():
+            if is_batch_name(name):
+                self._take(str(name), values, is_quantity=bool(split_name(name) & _QUANTITY_WORDS))
+            else:
+                others[str(name)] = values
+        self._take(BARCODE_SUFFIX, pd.Series(get_barcode_batches(obs.index)), is_quantity=False)
+        self.skipped.pop(BARCODE_SUFFIX, None)
+        named = [
+            self._codes[name] for name, values in self.columns.items() if values.dtype == object
+        ]
+        for name, values in others.items():
+            if (codes := _factorize(values)) is None or not codes.any():
+                continue
+            if split_name(name) & _DERIVED_WORDS:
+                if _is_categorical(values, codes):
+                    self.skipped[name] = (
+                        "named as a clustering, cell type, quality measure or score"
+                    )
+            elif any(is_nested(codes, outer) for outer in named):
+                self._take(name, values, is_quantity=values.dtype.kind == "f")
+            elif _is_categorical(values, codes):
+                if codes.max() < self._limit:
+                    self._undecided[name] = values
+                else:
+                    self._take(name, values, is_quantity=False)
+
+    def _take(self, name: str, values: pd.Series, *, is_quantity: bool) -> None:
+        if (codes := _factorize(values)) is None or not codes.any():
+            return
+        is_fractional = values.dtype.kind == "f" and bool((values.dropna() % 1).any())
+        if (
+            values.dtype.kind in "iuf"
+            and (is_quantity or is_fractional)
+            and values.nunique() > MAX_FLOAT_CATEGORIES
+        ):
+            self.columns[name] = values.astype(float).fillna(values.median()).to_numpy()
+        elif codes.max() >= self._limit:
+            self.skipped[name] = (
+                f"{codes.max() + 1:,} values, with under {_MIN_CELLS_PER_LEVEL} cells each"
+            )
+        elif equal := [
+            other for other, known in self._codes.items() if np.array_equal(codes, known)
+        ]:
+            self.skipped[name] = f"the same groups as {equal[0]!r}"
+        else:
+            self.columns[name] = (
+                values.astype(str).astype(object).mask(values.isna(), MISSING_LABEL).to_numpy()
+            )
+            self._codes[name] = codes
+
+    def decide_by_counts(self, sample_cells: Callable[[], tuple[CSR, Array]]) -> None:
+        """Take each undecided column that the counts cannot predict: smoothing would erase it.
+
+        ``sample_cells`` returns some cells' counts and row indices.
+        """
+        if not self._undecided:
+            return
+        X, rows = sample_cells()
+        logs = log_normalize(X, 1e4)
+        genes = np.sort(rank_by_vst(X, np.ones(X.shape[0]), 3)[:2000])
+        # Users cluster scaled or unscaled logs, and a quality flag follows the depth.
+        spaces = [
+            PCAProjection(logs, 30, 0, genes=genes, standardize=True).transform(logs),
+            compute_log_pca(X),
+            np.log1p(np.column_stack([compute_row_totals(X), np.diff(X.indptr)])),
+        ]
+        keys = hash_rows(X)
+        voters = [
+            find_nearest_neighbors(points, points, _N_VOTERS, (keys, keys), None)[0]
+            for points in spaces
+        ]
+        for name, values in self._undecided.items():
+            codes = pd.factorize(values.iloc[rows], use_na_sentinel=False)[0]
+            kappa = max(_compute_vote_kappa(codes, neighbors) for neighbors in voters)
+            if kappa < _MAX_KAPPA:
+                self._take(name, values, is_quantity=False)
+            else:
+                self.skipped[name] = (
+                    f"the counts predict it (kappa {kappa:.2f}), as they do a clustering"
+                )
+
+    def log_choice(self) -> None:
+        """Log what was taken and what was not."""
+        logger = logging.getLogger("skimpute")
+        if self.columns:
+            described = ", ".join(
+                f"{name!r} "
+                f"({f'{len(set(values)):,} values' if values.dtype == object else 'numeric'})"
+                for name, values in self.columns.items()
+            )
+            logger.warning(
+                f"Keeping the differences between batches in {described}; --batch-key none (in "
+                f"Python, batch_key=None) switches this off."
+            )
+        if self.skipped:
+            described = "; ".join(f"{name!r}: {reason}" for name, reason in self.skipped.items())
+            logger.warning(
+                f"Not used as batches: {described}. --batch-key (in Python, batch_key=) names the "
+                f"columns."
+            )
+
+
+def _factorize(values: pd.Series) -> Array | None:
+    """Return codes in the order of appearance, or ``None`` for unhashable values."""
+    try:
+        return np.asarray(pd.factorize(values, use_na_sentinel=False)[0])
+    except TypeError:
+        return None
+
+
+def _is_categorical(values: pd.Series, codes: Array) -> bool:
+    if values.dtype.kind == "f":
+        return bool(codes.max() < MAX_FLOAT_CATEGORIES)
+    if values.dtype.kind in "iu":
+        return bool(codes.max() < _MAX_INTEGER_CODES or values.max() <= codes.max() + 1)
+    return True
+
+
+def _compute_vote_kappa(codes: Array, neighbors: Array) -> float:
+    if not codes.any():
+        return 0.0
+    votes = codes[neighbors]
+    support = (votes[:, :, None] == votes[:, None, :]).sum(axis=2)
+    return float(cohen_kappa_score(codes, votes[np.arange(len(votes)), support.argmax(axis=1)]))

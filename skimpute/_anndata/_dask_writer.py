@@ -1,7 +1,8 @@
-"""Writing a result to Zarr from Dask's workers."""
+"""A result on Dask's workers: written to Zarr, or as lazy arrays."""
 
 import os
 import uuid
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import scipy.sparse as sp
 from sklearn.utils import gen_batches
 
 from skimpute._anndata._chunk_functions import ChunkFunction, ChunkSummary
+from skimpute._anndata._plan import LayerFormat
 from skimpute.io import create_element
 from skimpute.utils import CSR, Array
 
@@ -50,14 +52,11 @@ def write_from_workers(
     matrix: Any,
     function: ChunkFunction,
     group: Any,
-    names: list[str],
+    formats: Mapping[str, LayerFormat],
     n_columns: int,
-    dtype: Any,
     directory: Path,
-    *,
-    sparse: bool,
 ) -> list[ChunkSummary]:
-    """Write the layers ``names`` of a `DaskChunkedMatrix`'s result to the Zarr ``group``.
+    """Write the layers of a `DaskChunkedMatrix`'s result to the Zarr ``group``.
 
     The offset of a sparse chunk is known only when all are computed. So workers first save them
     in ``directory``, and then each task fills complete stored chunks, which no other task writes.
@@ -66,17 +65,19 @@ def write_from_workers(
 
     n_rows, chunk_rows = matrix.shape[0], matrix.source.chunks[0][0]
     elements = {
-        name: create_element(group, name, n_columns, dtype, sparse=sparse, chunk_rows=chunk_rows)
-        for name in names
+        name: create_element(group, name, n_columns, dtype, sparse=is_sparse, chunk_rows=chunk_rows)
+        for name, (dtype, is_sparse) in formats.items()
     }
-    if not sparse:
-        for element in elements.values():
-            element.resize((n_rows, n_columns))
-    store = partial(_store_chunk, function, {} if sparse else elements, directory)
+    arrays = {name: element for name, element in elements.items() if not formats[name].is_sparse}
+    for array in arrays.values():
+        array.resize((n_rows, n_columns))
+    store = partial(_store_chunk, function, arrays, directory)
     row_slices, tasks = zip(*matrix.build_tasks(store, "store"), strict=True)
     summaries, row_nnz = zip(*dask.compute(*tasks), strict=True)
     copies = []
-    for index, (name, element) in enumerate(elements.items() if sparse else ()):
+    for index, (name, element) in enumerate(elements.items()):
+        if name in arrays:
+            continue
         indptr = np.cumsum(
             np.concatenate([[0], *(sizes[name] for sizes in row_nnz)]), dtype=np.int64
         )
@@ -101,3 +102,22 @@ def write_from_workers(
                 )
     dask.compute(*copies)
     return list(summaries)
+
+
+def build_lazy_layers(
+    matrix: Any, function: ChunkFunction, formats: Mapping[str, LayerFormat], n_columns: int
+) -> dict[str, Any]:
+    """Return one Dask array per layer, for a `DaskChunkedMatrix`."""
+    import dask.array as da
+
+    tasks, layers = matrix.build_tasks(function, "transform"), {}
+    for name, (dtype, is_sparse) in formats.items():
+        # anndata cannot write chunks of csr_array.
+        meta = (sp.csr_matrix if is_sparse else np.empty)((0, 0), dtype=dtype)
+        layers[name] = da.concatenate(
+            [
+                da.from_delayed(task[0][name], (rows.stop - rows.start, n_columns), meta=meta)
+                for rows, task in tasks
+            ]
+        )
+    return layers

@@ -5,15 +5,16 @@ from typing import Literal
 
 import anndata
 
-from skimpute._anndata._estimator import fit_estimator, resolve_estimator
+from skimpute._anndata._estimator import resolve_estimator
 from skimpute._anndata._gene_matching import list_gene_names
+from skimpute._anndata._plan import bind_genes
 from skimpute._anndata._source import AnnDataSource, check_anndata
 from skimpute.utils import Estimator
 
 
 def fit(
     adata: anndata.AnnData,
-    imputer: Estimator = None,
+    imputer: Estimator | str | None = None,
     *,
     layer: str | None = None,
     batch_key: str | Sequence[str] | None = "auto",
@@ -43,8 +44,10 @@ def fit(
     return fit_reference(resolve_estimator(imputer, source), source)
 
 
-def fit_reference(template: Estimator, source: AnnDataSource) -> Estimator:
-    """Return a fitted clone of ``template`` that knows the names of its genes."""
-    return fit_estimator(template, source, allow_groups=False)._set_gene_names(
-        list_gene_names(source)
+def fit_reference(unfitted_estimator: Estimator, source: AnnDataSource) -> Estimator:
+    """Return a fitted clone that knows the names of its genes."""
+    estimator = bind_genes(unfitted_estimator, source)
+    model = estimator.fit_model(
+        *source.get_cells(), source.count_type, tuple(list_gene_names(source))
     )
+    return estimator.set_model(model)

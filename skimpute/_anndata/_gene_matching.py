@@ -8,15 +8,19 @@ import numpy as np
 import pandas as pd
 
 from skimpute._anndata._source import AnnDataSource
-from skimpute.utils import Array, Estimator
+from skimpute.imputers import SampleModel
+from skimpute.utils import Array
 
 _NAME_COLUMN = re.compile(
-    r"(gene|feature|ensembl|hgnc)s?[-_. ]?(gene[-_. ]?)?(ids?|names?|symbols?)?|symbols?|accession",
+    r"(gene|feature|ensembl|hgnc)s?[-_. ]?(gene[-_. "
+    r"]?)?(ids?|names?|symbols?)?|symbols?|accession|ids?",
     re.IGNORECASE,
 )
+_ENSEMBL_ID = r"ENS[A-Z]*G\d+"
 _ENSEMBL_VERSION = r"^(ENS[A-Z]*G\d+)\.\d+$"
 #: With less than this fraction of the model's molecules, cells cannot be placed in it reliably.
 _MIN_MATCHED_FRACTION = 0.5
+_MAX_ROW_NUMBER = 100_000
 
 
 def list_gene_names(source: AnnDataSource) -> list[Array]:
@@ -25,9 +29,18 @@ def list_gene_names(source: AnnDataSource) -> list[Array]:
     columns = [
         var[name]
         for name in var
-        if _NAME_COLUMN.fullmatch(str(name)) and var[name].dtype.kind == "O"
+        if var[name].dtype.kind == "O"
+        and (
+            _NAME_COLUMN.fullmatch(str(name))
+            or var[name].head(50).astype(str).str.match(_ENSEMBL_ID).mean() > 0.5
+        )
     ]
     return [np.array([str(name) for name in names]) for names in (var.index, *columns)]
+
+
+def _are_row_numbers(names: Array) -> bool:
+    """Return whether all ``names`` are small integers; Entrez IDs reach far beyond a gene count."""
+    return bool(np.char.isdigit(names).all()) and max(map(int, names)) < _MAX_ROW_NUMBER
 
 
 def _match_names(model_names: Array, sample_names: Array) -> Array:
@@ -45,10 +58,10 @@ def _match_names(model_names: Array, sample_names: Array) -> Array:
     return np.where(model_index.duplicated(keep=False), -1, matches)
 
 
-def match_genes(model: Estimator, source: AnnDataSource) -> Array:
+def match_genes(model: SampleModel, source: AnnDataSource) -> Array:
     """Return the column of ``source.gene_matrix`` for each of the model's genes, or -1."""
-    model_namings, sample_namings = model._get_gene_names(), list_gene_names(source)
-    n_model, n_sample = model.n_features_in_, len(source.gene_indices)
+    model_namings, sample_namings = model.gene_names, list_gene_names(source)
+    n_model, n_sample = model.n_features, len(source.gene_indices)
     if not model_namings:
         if n_model != n_sample:
             raise ValueError(
@@ -61,11 +74,14 @@ def match_genes(model: Estimator, source: AnnDataSource) -> Array:
             stacklevel=4,
         )
         return np.arange(n_model)
+    pairs = [(a, b) for a in model_namings for b in sample_namings]
+    # Row numbers match any other row numbers, so they count only if one side has nothing else.
+    pairs = [pair for pair in pairs if not any(map(_are_row_numbers, pair))] or pairs
     columns = max(
-        (_match_names(a, b) for a in model_namings for b in sample_namings),
+        (_match_names(a, b) for a, b in pairs),
         key=lambda matches: np.count_nonzero(matches >= 0),
     )
-    molecules, n_matched = model._profiles.sums.sum(axis=0), np.count_nonzero(columns >= 0)
+    molecules, n_matched = model.cluster_sums.sum(axis=0), np.count_nonzero(columns >= 0)
     if (fraction := molecules[columns >= 0].sum() / molecules.sum()) < _MIN_MATCHED_FRACTION:
         model_examples, sample_examples = (
             ", ".join(map(str, namings[0][:3])) for namings in (model_namings, sample_namings)
@@ -80,6 +96,6 @@ def match_genes(model: Estimator, source: AnnDataSource) -> Array:
     if n_matched < max(n_model, n_sample):
         logging.getLogger("skimpute").warning(
             f"Matched {n_matched:,} genes. {n_model - n_matched:,} of the model's are unobserved, "
-            f"and {n_sample - n_matched:,} of the sample's are left unchanged."
+            f"and {n_sample - n_matched:,} of the sample's are not in the model."
         )
     return np.asarray(columns)

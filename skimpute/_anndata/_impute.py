@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Literal
 
 import anndata
-from sklearn.utils import get_tags
 
 from skimpute._anndata._annotations import (
     annotate_in_memory,
@@ -15,18 +14,11 @@ from skimpute._anndata._chunk_functions import (
     build_summary_function,
     build_transform_function,
     get_layer_names,
-    get_output_dtype,
     iter_layer_chunks,
 )
-from skimpute._anndata._dask_layers import build_lazy_layers
-from skimpute._anndata._estimator import (
-    align_model,
-    find_frozen_model,
-    fit_estimator,
-    get_output_columns,
-    get_output_shape,
-    resolve_estimator,
-)
+from skimpute._anndata._dask_writer import build_lazy_layers
+from skimpute._anndata._estimator import find_frozen_model, resolve_estimator
+from skimpute._anndata._plan import plan_fit, plan_reference
 from skimpute._anndata._source import AnnDataSource, check_anndata
 from skimpute.io import build_gene_frame
 from skimpute.utils import Estimator, RowStacker, check_fits_memory
@@ -34,7 +26,7 @@ from skimpute.utils import Estimator, RowStacker, check_fits_memory
 
 def impute(
     adata: anndata.AnnData,
-    imputer: Estimator = None,
+    imputer: Estimator | str | None = None,
     *,
     layer: str | None = None,
     key_added: str = "imputed",
@@ -43,7 +35,7 @@ def impute(
     keep_droplets: bool = False,
     count_type: Literal["auto", "umi", "reads"] = "auto",
     extra_layers: Sequence[str] = (),
-    model: Estimator = None,
+    model: Estimator | None = None,
 ) -> anndata.AnnData | None:
     """Impute the counts of an AnnData into a new layer. ``X`` is never changed.
 
@@ -57,7 +49,7 @@ def impute(
         be names. ``None`` takes `StackingDenoiser` for UMI counts and `CPARIImputer` for others,
         and logs which and why. Of a Pipeline, or of a search's best setting, the steps that return
         counts are used. Any other transformer is fitted to at most 6,000 cells. A `FrozenEstimator`
-        is used like ``model``.
+        is applied unchanged, with genes matched by name.
     layer : str, optional
         Where the raw counts are, if not in ``X``; ``"raw"`` means ``.raw``. Counts are recovered
         from normalised, log or square-root values if that gives integers.
@@ -65,23 +57,24 @@ def impute(
         The name of the result. An earlier result is replaced; any other field is an error.
     batch_key : str, list of str or None, default="auto"
         Columns of ``obs`` with samples or conditions. All cells share one model, and differences
-        between batches that the raw counts support are kept. ``"auto"`` takes the columns whose
-        names mean that, such as ``batch``, ``donor`` or ``condition``, or else the suffixes of
-        aggregated barcodes, and logs its choice. With an imputer whose partitioners are all off,
-        the values of the named columns are the groups.
+        between batches that the raw counts support are kept. A column of floats with many
+        values is a numeric covariate. ``"auto"`` takes the design variables, by their names and by
+        the data, and logs its choice. With an imputer whose partitioners are all off, the values of
+        the named columns are the groups.
     copy : bool, default=False
         Return a copy in memory instead of changing ``adata``.
     keep_droplets : bool, default=False
         Treat the empty droplets of an unfiltered matrix as cells.
     count_type : {"auto", "umi", "reads"}, default="auto"
         Overrides the detected type, which selects the default method. TPM counts as ``"reads"``.
-    extra_layers : sequence of {"std", "sample", "log1p"}, default=()
+    extra_layers : sequence of {"std", "sample", "detected", "log1p"}, default=()
         Further results, stored like the main one under ``key_added + "_std"`` and so on: the
-        denoiser's posterior standard deviation or one posterior draw, or for any method ``log1p``
-        of counts per 10,000 of the cell's total over all genes.
+        denoiser's posterior standard deviation, one posterior draw, or its sparse calls of which
+        cells express a gene; for any method, ``log1p`` of counts per 10,000 over all genes.
     model : fitted estimator, optional
-        From `fit` or `load_model`. It is applied without refitting: genes are matched by name, and
-        the sample gets batch factors of its own.
+        From `fit` or `load_model`. Genes are matched by name or ID. A denoiser is mixed with the
+        sample's own fit, by weights that held-out molecules choose. An imputer is applied to the
+        cells that it suits.
 
     Returns
     -------
@@ -99,8 +92,11 @@ def impute(
         ``obs[key_added + "_group"]``
             The cell's group; missing for a row that was left alone.
         ``obs[key_added + "_outlier"]``
-            With ``model``, whether the cell is unlike any in the reference and was left as
-            observed.
+            With ``model``, whether the reference is of no use for the cell.
+        ``obs[key_added + "_reference_weight"]``
+            With a denoiser's ``model``, the weight of the reference in the cell's values.
+        ``obsm["X_" + key_added]``
+            For the denoiser, the cells' coordinates for clustering.
         ``uns[key_added]``
             The method, its parameters as JSON, the seed and skimpute's version.
 
@@ -115,39 +111,43 @@ def impute(
     """
     check_anndata(adata)
     if imputer is not None and model is not None:
-        raise ValueError("Give imputer or model, not both: a model is applied without refitting.")
+        raise ValueError(
+            "Give imputer or model, not both: a model brings its own method and parameters."
+        )
     if adata.isbacked and adata.is_view and not copy:
         raise ValueError("A view of a backed AnnData cannot be changed. Use copy=True.")
     if copy:
         adata = adata.to_memory(copy=True) if adata.isbacked else adata.copy()
     source = AnnDataSource(adata, layer, batch_key, keep_droplets, count_type)
-    model = find_frozen_model(imputer) if model is None else model
-    template = resolve_estimator(imputer, source) if model is None else align_model(model, source)
-    layer_names = get_layer_names(template, key_added, extra_layers)
-    check_result_fields(source, template, layer_names, "results")
-    columns, shape = get_output_columns(template, source), get_output_shape(template, source)
-    is_dense = not get_tags(template).preserves_observed
-    if is_dense and not source.matrix.is_lazy:
-        check_fits_memory(*shape, 4 * len(layer_names))
-    estimator = fit_estimator(template, source)
-    function = build_transform_function(estimator, source, layer_names, columns)
-    sparse = source.matrix.is_sparse and not is_dense
-    if source.matrix.is_lazy:
-        summaries = list(source.matrix.map(build_summary_function(estimator, source)))
-        dtype = get_output_dtype(estimator, source)
-        layers = build_lazy_layers(
-            source.matrix, function, list(layer_names.values()), shape[1], dtype, sparse=sparse
-        )
+    reference = find_frozen_model(imputer) if model is None else model
+    if reference is None:
+        plan = plan_fit(resolve_estimator(imputer, source), source)
     else:
-        stackers = {name: RowStacker(shape, sparse=sparse) for name in layer_names.values()}
+        plan = plan_reference(reference, source, is_frozen=model is None)
+    layer_names = get_layer_names(plan, key_added, extra_layers)
+    check_result_fields(source, plan, layer_names, "results")
+    columns, shape = plan.get_columns(source), plan.get_shape(source)
+    formats = plan.get_formats(source, layer_names, sparse=source.matrix.is_sparse)
+    if not source.matrix.is_lazy:
+        check_fits_memory(
+            *shape, sum(f.dtype.itemsize for f in formats.values() if not f.is_sparse)
+        )
+    fitted = plan.fit()
+    function = build_transform_function(plan, fitted, source, layer_names, formats)
+    if source.matrix.is_lazy:
+        summaries = list(source.matrix.map(build_summary_function(fitted, source)))
+        layers = build_lazy_layers(source.matrix, function, formats, shape[1])
+    else:
+        stackers = {name: RowStacker(shape, sparse=f.is_sparse) for name, f in formats.items()}
         summaries = []
-        for chunk in iter_layer_chunks(source, template, estimator, function, summaries):
+        for chunk in iter_layer_chunks(source, plan, fitted, function, summaries):
             for name, values in chunk.items():
                 stackers[name].append(values)
         layers = {name: stacker.get_matrix() for name, stacker in stackers.items()}
         if columns is not None:
             layers = {name: build_gene_frame(adata, columns, X) for name, X in layers.items()}
-    slot = "layers" if columns is None else "obsm"
-    annotations = build_annotations(source, template, estimator, layer_names, summaries)
-    annotate_in_memory(adata, annotations | {f"{slot}/{name}": X for name, X in layers.items()})
+    annotations = build_annotations(source, plan, fitted, layer_names, summaries)
+    annotate_in_memory(
+        adata, annotations | {f"{plan.slot}/{name}": X for name, X in layers.items()}
+    )
     return adata if copy else None

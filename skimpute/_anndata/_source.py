@@ -1,5 +1,6 @@
 """The validated input of an imputation."""
 
+import json
 import logging
 import warnings
 from collections.abc import Sequence
@@ -9,21 +10,38 @@ import anndata
 import numpy as np
 import pandas as pd
 
-from skimpute._anndata._batch_keys import AUTO, resolve_batches
-from skimpute.imputers import DEFAULT_METHODS, METHODS
-from skimpute.io import get_gene_indices, load_frame, open_layer, select_count_layer
-from skimpute.preprocessing import find_droplets_by_batch, resolve_count_type
+from skimpute._anndata._batch_keys import (
+    AUTO,
+    MAX_VOTING_CELLS,
+    BatchSelection,
+    resolve_named_batches,
+)
+from skimpute.imputers import DEFAULT_METHODS, METHODS, BatchLabels, encode_batches
+from skimpute.io import (
+    get_gene_indices,
+    list_result_fields,
+    load_frame,
+    open_layer,
+    select_count_layer,
+)
+from skimpute.preprocessing import CountRecovery, find_droplets_by_batch, resolve_count_type
 from skimpute.utils import (
+    CSR,
     Array,
+    ChunkedMatrix,
     Converter,
     Sample,
     draw_sample,
+    make_rng,
     resolve_gene_indices,
+    sample_indices,
     select_spaced_indices,
 )
 
 #: Rows from which the batches' count types are decided: in total, and at least per batch.
-_MAX_TYPED_ROWS, _MIN_TYPED_BATCH_ROWS = 1000, 20
+_MAX_TYPED_ROWS, _MIN_TYPED_BATCH_ROWS = 1000, 30
+#: Of more batches, this many are inspected, from the shallowest to the deepest.
+_MAX_TYPED_BATCHES = 30
 
 
 class AnnDataSource:
@@ -53,29 +71,78 @@ class AnnDataSource:
             self.matrix = self.matrix.convert(cast(Converter, inspection.recovery))
         self.gene_indices = get_gene_indices(self.var)
         self.gene_matrix = self.matrix.subset(columns=self.gene_indices)
-        self.batch, self.batch_keys = resolve_batches(self.obs, batch_key)
-        self.has_named_batches = self.batch is not None and batch_key != AUTO
-        self._batch_indices = (
-            self.batch.combine()[1] if self.batch else np.zeros(len(self.obs), int)
-        )
         #: Gene counts of evenly spaced rows.
         self.inspected_counts = inspection.counts
-        self._is_count_type_given = count_type != "auto"
-        self.count_type = self._resolve_count_type(count_type)
-        self._keep_droplets = keep_droplets
+        self._keep_droplets, self._is_count_type_given = keep_droplets, count_type != "auto"
         self._cell_mask: Array | None = None
+        self.has_named_batches = not (
+            batch_key is None or (isinstance(batch_key, str) and batch_key == AUTO)
+        )
+        self._skipped_columns: dict[str, str] = {}
+        if batch_key is None or self.has_named_batches:
+            self._set_batches(
+                resolve_named_batches(self.obs, () if batch_key is None else batch_key)
+            )
+            self._strata = self._find_strata()
+        else:
+            self._select_batches()
+        self.count_type = self._resolve_count_type(count_type)
+
+    def _set_batches(self, frame: pd.DataFrame) -> None:
+        self.batch = encode_batches(frame, len(frame)) if frame.shape[1] else None
+        self.batch_keys = list(map(str, frame))
+
+    def _find_strata(self) -> Array:
+        return self.batch.find_strata() if self.batch else np.zeros(len(self.obs), int)
+
+    def _select_batches(self) -> None:
+        results = {field for key in self.adata.uns for field in list_result_fields(self.adata, key)}
+        selection = BatchSelection(
+            self.obs[[name for name in self.obs if f"obs/{name}" not in results]]
+        )
+        # Droplets and the count type are decided within the columns that are taken by name.
+        self._set_batches(pd.DataFrame(selection.columns))
+        self._strata = self._find_strata()
+
+        def sample_cells() -> tuple[CSR, Array]:
+            rows = np.flatnonzero(self.get_cell_mask())
+            rows = rows[sample_indices(len(rows), MAX_VOTING_CELLS, make_rng(0))]
+            return self.gene_matrix.take(rows), rows
+
+        selection.decide_by_counts(sample_cells)
+        selection.log_choice()
+        self._set_batches(pd.DataFrame(selection.columns))
+        self._skipped_columns = selection.skipped
 
     def _resolve_count_type(self, count_type: str) -> str:
-        if self.batch is None or self._is_count_type_given:
+        if not self._strata.any() or self._is_count_type_given:
             return resolve_count_type(count_type, self.inspected_counts)
-        members = pd.Series(self._batch_indices).groupby(self._batch_indices).indices.values()
+        members = list(pd.Series(self._strata).groupby(self._strata).indices.values())
+        if len(members) > _MAX_TYPED_BATCHES:
+            totals = self.gene_matrix.summarize().totals
+            members.sort(key=lambda rows: np.median(totals[rows]))
+            members = [members[i] for i in select_spaced_indices(len(members), _MAX_TYPED_BATCHES)]
         limit = max(_MAX_TYPED_ROWS // len(members), _MIN_TYPED_BATCH_ROWS)
         rows = np.sort(
             np.concatenate([rows[select_spaced_indices(len(rows), limit)] for rows in members])
         )
-        return resolve_count_type(
-            count_type, self.gene_matrix.take(rows), self._batch_indices[rows]
-        )
+        return resolve_count_type(count_type, self.gene_matrix.take(rows), self._strata[rows])
+
+    def describe(self) -> dict[str, Any]:
+        """Return the entries of ``uns`` that say what was read."""
+        converter = self.matrix.converter
+        return {
+            "layer": self.layer or "X",
+            "batch_key": ",".join(self.batch_keys),
+            "batch_key_skipped": json.dumps(self._skipped_columns, ensure_ascii=False),
+            "count_type": self.count_type,
+            "recovered_from": converter.describe() if isinstance(converter, CountRecovery) else "",
+        }
+
+    def get_cells(self) -> tuple[ChunkedMatrix, BatchLabels | None]:
+        """Return the gene counts and the batch labels of the rows that are cells."""
+        rows = np.flatnonzero(self.get_cell_mask())
+        return self.gene_matrix.subset(rows), self.batch and self.batch.take(rows)
 
     def get_cell_mask(self) -> Array:
         """Return which rows have counts and are not empty droplets. The first call reads all."""
@@ -83,9 +150,7 @@ class AnnDataSource:
             totals = self.gene_matrix.summarize().totals
             if not totals.any():
                 raise ValueError("The data hold no counts: every entry is zero.")
-            is_droplet = find_droplets_by_batch(totals, self._batch_indices) & (
-                not self._keep_droplets
-            )
+            is_droplet = find_droplets_by_batch(totals, self._strata) & (not self._keep_droplets)
             if is_droplet.any():
                 warnings.warn(
                     f"{is_droplet.sum():,} of {len(totals):,} rows look like empty droplets. They "
@@ -113,18 +178,14 @@ class AnnDataSource:
         """Return a sample of the cells; its ``indices`` are rows of the AnnData."""
         rows = np.flatnonzero(self.get_cell_mask())
         sample = draw_sample(
-            self.gene_matrix.subset(rows), max_cells, rng, batches=self._batch_indices[rows]
+            self.gene_matrix.subset(rows), max_cells, rng, batches=self._strata[rows]
         )
         return sample._replace(indices=rows[sample.indices])
-
-    def get_batch_codes(self) -> Array:
-        """Return the codes of ``batch``; without batches, an array of no columns."""
-        return np.empty((len(self.obs), 0), np.int32) if self.batch is None else self.batch.codes
 
     def resolve_genes(self, parameter: str, genes: Any) -> list[int]:
         """Convert names, or indices in ``var``, to column indices of ``gene_matrix``."""
         var = self.var
-        genes = [genes] if isinstance(genes, str | int) else list(genes)
+        genes = [genes] if isinstance(genes, str | int | np.integer) else list(genes)
         requested = {gene for gene in genes if isinstance(gene, str)}
         # The index may hold IDs and a column the symbols, or the reverse.
         namings = [var.index, *(var[c] for c in var if var[c].dtype.kind == "O")]

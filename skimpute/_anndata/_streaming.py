@@ -5,19 +5,16 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-from sklearn.utils import get_tags
 
 from skimpute._anndata._annotations import build_annotations
 from skimpute._anndata._chunk_functions import (
     ChunkSummary,
     build_transform_function,
-    get_output_dtype,
     iter_layer_chunks,
 )
 from skimpute._anndata._dask_writer import write_from_workers
-from skimpute._anndata._estimator import get_output_columns, get_output_shape
+from skimpute._anndata._plan import Plan
 from skimpute._anndata._source import AnnDataSource
-from skimpute.imputers import BaseCountTransformer
 from skimpute.io import (
     ResultStream,
     build_gene_frame,
@@ -30,14 +27,14 @@ from skimpute.io import (
     open_store,
     require_mapping,
 )
-from skimpute.utils import CSR, Estimator, check_fits_memory, compute_gene_moments
+from skimpute.utils import CSR, Estimator, check_fits_memory, compute_gene_moments, get_count_tags
 
 #: A low estimate of the fraction of the imputed genes' zeros that an imputer fills.
 _FILLED_FRACTION = 0.3
 
 
 def check_result_size(
-    template: Estimator,
+    estimator: Estimator,
     shape: tuple[int, int],
     sample: CSR,
     n_layers: int,
@@ -45,12 +42,15 @@ def check_result_size(
     output: Path,
 ) -> None:
     """Raise if the result would exceed the disk or the format, judging by a ``sample`` of cells."""
-    file_format, is_dense = detect_output_format(output), not get_tags(template).preserves_observed
+    file_format, is_dense = (
+        detect_output_format(output),
+        not get_count_tags(estimator).preserves_observed,
+    )
     detected = compute_gene_moments(sample).detected
     row_values = float(min(int(np.count_nonzero(detected)), shape[1]))
     if not is_dense:
         observed = sample.nnz / sample.shape[0]
-        imputed = min(getattr(template, "n_top_genes", None) or row_values, row_values)
+        imputed = min(getattr(estimator, "n_top_genes", None) or row_values, row_values)
         row_values = observed + _FILLED_FRACTION * imputed * (1 - observed / max(row_values, 1))
     n_values, n_entries = shape[0] * row_values, shape[0] * shape[1]
     if n_values > file_format.max_values:
@@ -66,60 +66,50 @@ def check_result_size(
 
 
 def check_output_capacity(
-    source: AnnDataSource, template: Estimator, n_layers: int, store_path: Path | None, path: Path
+    source: AnnDataSource, plan: Plan, n_layers: int, store_path: Path | None, path: Path
 ) -> None:
     """Raise for any obstacle to writing the temporary ``path`` that is known before the fit."""
-    shape, sample = get_output_shape(template, source), source.inspected_counts
+    shape, sample = plan.get_shape(source), source.inspected_counts
     input_bytes = (
         get_disk_size(store_path) if store_path else 8 * sample.nnz * shape[0] // sample.shape[0]
     )
-    check_result_size(template, shape, sample, n_layers, input_bytes, path)
+    check_result_size(plan.estimator, shape, sample, n_layers, input_bytes, path)
     if detect_output_format(path).annotate:
         check_annotations_writable(source.adata, path)
-        if template._get_output_genes() is not None:
+        if plan.outputs.columns is not None:
             check_fits_memory(*shape, 8 * n_layers)
 
 
 def write_result(
     source: AnnDataSource,
-    template: Estimator,
-    estimator: BaseCountTransformer,
+    plan: Plan,
     layer_names: Mapping[str, str],
     store_path: Path | None,
     path: Path,
 ) -> tuple[dict[str, Any], list[ChunkSummary]]:
-    """Compute the result into the new file ``path``; return its annotations and summaries."""
-    file_format, columns = detect_output_format(path), get_output_columns(template, source)
-    function = build_transform_function(estimator, source, layer_names, columns)
+    """Fit, and compute the result into the new file ``path``; return its annotations."""
+    file_format, columns, model = detect_output_format(path), plan.get_columns(source), plan.fit()
+    formats = plan.get_formats(source, layer_names)
+    function = build_transform_function(plan, model, source, layer_names, formats)
     summaries: list[ChunkSummary] = []
     frames = {}
     if source.matrix.is_lazy:
         with configure_writes():
             copy_store(source.adata, store_path, path)
             with open_store(path, "r+") as root:
-                group = require_mapping(root, "layers" if columns is None else "obsm")
-                n_columns = get_output_shape(template, source)[1]
-                dtype = get_output_dtype(estimator, source)
-                sparse = get_tags(estimator).preserves_observed
+                group = require_mapping(root, plan.slot)
                 summaries = write_from_workers(
-                    source.matrix,
-                    function,
-                    group,
-                    list(layer_names.values()),
-                    n_columns,
-                    dtype,
-                    path.parent,
-                    sparse=sparse,
+                    source.matrix, function, group, formats, plan.get_shape(source)[1], path.parent
                 )
                 if columns is not None:
                     frames = {
                         f"obsm/{name}": build_gene_frame(source.adata, columns, group[name][:])
-                        for name in layer_names.values()
+                        for name in formats
                     }
     else:
-        chunks = iter_layer_chunks(source, template, estimator, function, summaries)
+        chunks = iter_layer_chunks(source, plan, model, function, summaries)
         cast(Any, file_format.write)(path, ResultStream(source.adata, store_path, columns, chunks))
-    annotations = build_annotations(source, template, estimator, layer_names, summaries)
+    annotations = build_annotations(source, plan, model, layer_names, summaries)
     if file_format.annotate:
         file_format.annotate(path, annotations | frames)
     return annotations, summaries

@@ -1,6 +1,8 @@
 """Progress, warnings and errors on standard error."""
 
+import atexit
 import errno
+import gc
 import logging
 import os
 import re
@@ -12,12 +14,12 @@ from typing import Any, TypeAlias, cast
 
 import click
 
-from skimpute.cli._startup import avoid_unused_compilation, reduce_garbage_collection
-
 ProgressCallback: TypeAlias = Callable[[str], None]
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 #: EX_SOFTWARE of sysexits.h.
 _EXIT_INTERNAL_ERROR = 70
+#: Allocations between two collections; Python's default is 700.
+_GC_THRESHOLD = 50_000
 
 
 def _to_single_line(text: object) -> str:
@@ -58,8 +60,9 @@ def open_console(quiet: bool) -> Iterator[ProgressCallback]:
 
     context = click.get_current_context(silent=True)
     if context and context.obj and context.obj["owns_process"]:
-        avoid_unused_compilation()
-        reduce_garbage_collection()
+        # Keep the cycle collector from rescanning the many objects that the imports create.
+        gc.set_threshold(_GC_THRESHOLD)
+        atexit.register(gc.freeze)
     emitted_messages: set[str] = set()
 
     def emit_once(message: str) -> None:

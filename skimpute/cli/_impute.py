@@ -7,18 +7,18 @@ from typing import Any
 
 import click
 import numpy as np
-from sklearn.utils import get_tags
 
 from skimpute._anndata import (
     ChunkSummary,
-    align_model,
+    Plan,
     check_output_capacity,
     check_result_fields,
     check_result_size,
     connect_to_cluster,
-    fit_estimator,
     get_layer_names,
     open_lazy,
+    plan_fit,
+    plan_reference,
     resolve_estimator,
     write_result,
 )
@@ -36,7 +36,7 @@ from skimpute.io import (
     write_atomically,
 )
 from skimpute.preprocessing import resolve_count_type
-from skimpute.utils import CSR, Estimator
+from skimpute.utils import CSR
 
 
 def run_impute(
@@ -65,7 +65,8 @@ def run_impute(
         method or any(options[name] for name in ("genes", "extra_genes", "settings", "device"))
     ):
         raise ValueError(
-            "--model is applied as it was fitted: give --method, --genes, --extra-genes, --set "
+            "--model keeps the parameters as it was fitted: give --method, --genes, "
+            "--extra-genes, --set "
             "and --device to `skimpute fit`."
         )
     check_output(output, inputs.source, force=force, is_directory=output_format.is_directory)
@@ -81,7 +82,7 @@ def run_impute(
             "umi" if options["genes"] else resolve_count_type(inputs.count_type, first_cells)
         )
         expected = imputer or build_estimator(DEFAULT_METHODS[count_type], **options)
-        genes = expected._get_output_genes()
+        genes = getattr(expected, "genes", None)
         check_result_size(
             expected,
             (shape[0], shape[1] if genes is None else np.size(genes)),
@@ -104,36 +105,29 @@ def run_impute(
         if scheduler and not source.matrix.is_lazy:
             raise ValueError("--scheduler needs counts stored by rows; save them as CSR.")
         if model:
-            template = align_model(
-                imputer, source, n_jobs=options["jobs"], verbose=not options["quiet"]
-            )
+            if "n_jobs" in imputer.get_params():
+                imputer.set_params(n_jobs=options["jobs"], verbose=not options["quiet"])
+            plan = plan_reference(imputer, source)
         else:
-            template = resolve_estimator(
-                imputer or build_estimator(source.select_method(), **options), source
-            )
-        layer_names = get_layer_names(template, key_added, split_names(extra_layers))
+            imputer = imputer or build_estimator(source.select_method(), **options)
+            plan = plan_fit(resolve_estimator(imputer, source), source)
+        layer_names = get_layer_names(plan, key_added, split_names(extra_layers))
         check_result_fields(
-            source, template, layer_names, "none" if output_format.annotate and not force else "all"
+            source, plan, layer_names, "none" if output_format.annotate and not force else "all"
         )
-        check_output_capacity(source, template, len(layer_names), store_path, temporary_path)
-        estimator = fit_estimator(template, source)
-        annotations, summaries = write_result(
-            source, template, estimator, layer_names, store_path, temporary_path
-        )
+        check_output_capacity(source, plan, len(layer_names), store_path, temporary_path)
+        annotations, summaries = write_result(source, plan, layer_names, store_path, temporary_path)
     if not options["quiet"]:
         click.echo(
-            _format_summary(
-                estimator, annotations, summaries, key_added, time.perf_counter() - start
-            )
+            _format_summary(plan, annotations, summaries, key_added, time.perf_counter() - start)
         )
-        slot = "layers" if template._get_output_genes() is None else "obsm"
         click.echo(
-            f"Wrote {f'{slot}[{key_added!r}] of ' if output_format.annotate else ''}{output}"
+            f"Wrote {f'{plan.slot}[{key_added!r}] of ' if output_format.annotate else ''}{output}"
         )
 
 
 def _format_summary(
-    estimator: Estimator,
+    plan: Plan,
     annotations: dict[str, Any],
     summaries: list[ChunkSummary],
     key: str,
@@ -143,7 +137,7 @@ def _format_summary(
     record = annotations[f"uns/{key}"]
     n_zeros = sum(summary.n_zeros for summary in summaries)
     n_filled = sum(summary.n_filled for summary in summaries)
-    if not get_tags(estimator).preserves_observed:
+    if not plan.outputs.preserves_observed:
         outcome = f"Those genes were re-estimated. {record.get('verdict', '')}"
     elif n_filled:
         outcome = (
@@ -151,7 +145,7 @@ def _format_summary(
             "observed counts are unchanged."
         )
     else:
-        outcome = f"Nothing was filled: {estimator.idle_reason_}."
+        outcome = f"Nothing was filled: {record.get('idle_reason', 'no dropout was found')}."
     return (
         f"{record['method']}: {is_imputed.sum():,} of {len(is_imputed):,} genes, in "
         f"{groups.notna().sum():,} cells of {len(groups.categories)} group(s), in {seconds:.1f} s."

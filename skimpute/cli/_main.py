@@ -46,7 +46,7 @@ def commands() -> None:
     type=PATH,
     help=".h5ad, .zarr, .csv, .tsv, or no suffix for a 10x-style directory.",
 )
-@click.option("--model", type=PATH, help="Apply this file from `skimpute fit`, without refitting.")
+@click.option("--model", type=PATH, help="Use this reference from `skimpute fit`.")
 @click.option(
     "--trust", multiple=True, metavar="TYPE", help="A class of your own that --model may load."
 )
@@ -57,7 +57,7 @@ def commands() -> None:
     "--extra-layers",
     multiple=True,
     metavar="LIST",
-    help="Also write these layers: log1p, and for stacking std and sample.",
+    help="Also write these layers: log1p, and for stacking std, sample and detected.",
 )
 @click.option("--scheduler", metavar="ADDRESS", help="Run on a Dask cluster, from .zarr to .zarr.")
 @apply_options(*ESTIMATOR_OPTIONS, *INPUT_OPTIONS, FORCE_OPTION, *COMMON_OPTIONS)
@@ -83,6 +83,11 @@ def impute(quiet: bool, **options: Any) -> None:
 
 @commands.command()
 @click.option("--output", "-o", required=True, type=PATH, help="The model file, NAME.skimpute.")
+@click.option(
+    "--include-training-data",
+    is_flag=True,
+    help="Store records of single cells and batch labels. tsimpute and cpari need this.",
+)
 @apply_options(*ESTIMATOR_OPTIONS, *INPUT_OPTIONS, FORCE_OPTION, *COMMON_OPTIONS)
 def fit(quiet: bool, **options: Any) -> None:
     """Fit a model to a reference, and save it for `skimpute impute --model`.

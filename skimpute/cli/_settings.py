@@ -41,7 +41,7 @@ def _apply_settings(imputer: Estimator, settings: Sequence[str]) -> None:
         name, equals, text = (part.strip() for part in setting.partition("="))
         if not equals:
             raise ValueError(f"--set {setting} needs the form name=value, as in max_cells=10000.")
-        known = imputer._list_parameters()
+        known = imputer.list_parameters()
         if name not in known:
             matches = get_close_matches(name, known, n=1, cutoff=0.5)
             hint = f"did you mean {matches[0]}?" if matches else f"choose from {', '.join(known)}."
@@ -77,7 +77,7 @@ def build_estimator(
         imputer.set_params(extra_genes=extra)
     _apply_settings(imputer, settings)
     if device:
-        names = [name for name in imputer._list_parameters() if name.endswith("__device")]
+        names = [name for name in imputer.list_parameters() if name.endswith("__device")]
         if not names and device not in ("auto", "cpu"):
             raise ValueError(f"--device is for --method cpari; {method} runs on the CPU.")
         imputer.set_params(**dict.fromkeys(names, device))

@@ -1,11 +1,13 @@
 """Partitioners, detectors and smoothers. Each is an estimator that is independent of the others."""
 
-from skimpute.components._passthrough import PassthroughDetector as PassthroughDetector
-from skimpute.components._passthrough import PassthroughPartitioner as PassthroughPartitioner
-from skimpute.components._passthrough import PassthroughSmoother as PassthroughSmoother
+from skimpute.components._passthrough import (
+    PassthroughDetector,
+    PassthroughPartitioner,
+    PassthroughSmoother,
+)
 from skimpute.components.detectors._median import MedianDropoutDetector
 from skimpute.components.detectors._zinb import ZINBDropoutDetector
-from skimpute.components.partitioners._adapter import ClustererAdapter as ClustererAdapter
+from skimpute.components.partitioners._adapter import ClustererAdapter
 from skimpute.components.partitioners._fuzzy import FuzzyConsensusPartitioner
 from skimpute.components.partitioners._jaccard import JaccardPartitioner
 from skimpute.components.partitioners._louvain import LouvainClusterer

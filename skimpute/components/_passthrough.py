@@ -5,11 +5,12 @@ from typing import Self
 import numpy as np
 
 from skimpute.base import BaseSmoother
-from skimpute.components.detectors._gene_mask import GeneMaskDetector
-from skimpute.components.partitioners._landmarks import LandmarkPartitioner
-from skimpute.utils import CSR, Array, Matrix, Seed
+from skimpute.components.detectors._gene_mask import GENE_MASK_FIELDS, GeneMaskDetector
+from skimpute.components.partitioners._landmarks import LANDMARK_FIELDS, LandmarkPartitioner
+from skimpute.utils import CSR, Array, Matrix, Seed, register_state
 
 
+@register_state("passthrough_partitioner", LANDMARK_FIELDS)
 class PassthroughPartitioner(LandmarkPartitioner):
     """Puts all cells in one group."""
 
@@ -20,6 +21,7 @@ class PassthroughPartitioner(LandmarkPartitioner):
         return False
 
 
+@register_state("passthrough_detector", GENE_MASK_FIELDS)
 class PassthroughDetector(GeneMaskDetector):
     """Calls every zero a dropout, and gives no first values."""
 
@@ -27,6 +29,7 @@ class PassthroughDetector(GeneMaskDetector):
         return np.ones(X.shape[1], bool)
 
 
+@register_state("passthrough_smoother", {"n_features_in_": ""})
 class PassthroughSmoother(BaseSmoother):
     """Returns its input."""
 

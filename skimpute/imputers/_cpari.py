@@ -1,16 +1,15 @@
 """CPARI."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from skimpute.components import BlockAutoencoder, FuzzyConsensusPartitioner, MedianDropoutDetector
-from skimpute.imputers._batch_factors import BatchFactors
-from skimpute.imputers._batch_labels import BatchLabels
-from skimpute.imputers._groups import apply_per_group, iter_group_chunks, predict_labels
-from skimpute.imputers._imputer import BaseImputer, Estimate
-from skimpute.imputers._merge import merge_fills
+from skimpute.imputers._groups import apply_per_group, iter_group_chunks
+from skimpute.imputers._imputer import BaseImputer
+from skimpute.imputers._imputer_model import Estimate, Stages, merge_fills
 from skimpute.imputers._relative import AbsoluteImputation, CorrelatedCells
 from skimpute.imputers._sub_estimators import (
     DETECTOR,
@@ -19,20 +18,22 @@ from skimpute.imputers._sub_estimators import (
     SMOOTHER,
     ComponentSpec,
 )
+from skimpute.imputers.batches._factors import FactorTerm
 from skimpute.preprocessing import estimate_excess_zero_rate, invert_log_normalize, log_normalize
 from skimpute.utils import (
     CSR,
     Array,
-    ChunkedMatrix,
     Estimator,
     Matrix,
     Seed,
+    Slot,
     call_smoother,
     check_number,
     compute_gene_moments,
     compute_row_totals,
     draw_seed,
     hash_rows,
+    register_state,
     safe_divide,
     to_csr,
     to_dense,
@@ -46,15 +47,74 @@ _MIN_DETECTED_CELLS = 3
 _MIN_DEPTH_FRACTION = 0.05
 #: Posterior odds (probability 0.9) at which the dropout model overrides the neighbours.
 _DECISIVE_ODDS = 9
-#: CPARI holds about four dense arrays per chunk, so it works on a quarter of a chunk at a time.
-_N_WORKING_ARRAYS = 4
-_MIN_STEP_ROWS = 32
+#: Dense entries per step; CPARI holds about four such arrays.
+_STEP_ENTRIES = 2 * 10**6
 #: A lower rate changes no gene's mean by more than 1%, so zeros are not discounted for it.
 _NEGLIGIBLE_DROPOUT_RATE = 0.01
 #: Below this rate, excess zeros may come from a mixture of cell types instead.
 _MIN_DROPOUT_RATE = 0.2
 
 
+@register_state("cpari_stages", {"gene_means": "_"})
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CPARIStages(Stages):
+    """Reconstructs each block, for absolute and then relative imputation."""
+
+    dropout_rates: list[float]
+    gene_means: Array
+    #: From this rate on, `decisive_odds` that a zero is or is not a dropout override the
+    #: neighbours.
+    min_dropout_rate: float
+    correlated: CorrelatedCells | None = None
+    decisive_odds: float = _DECISIVE_ODDS
+    target_sum: float = _TARGET_SUM
+
+    @property
+    def step_size(self) -> int:
+        """The number of rows to process at once."""
+        return int(np.clip(_STEP_ENTRIES // len(self.gene_means), 32, 256))
+
+    def impute_absolute(self, X: CSR, labels: Array) -> tuple[AbsoluteImputation, Array]:
+        """Return the result of absolute imputation, and the totals that normalised it."""
+        mask, counts = self.detection.detect(X, labels)
+        totals = compute_row_totals(counts)
+        logs = log_normalize(counts, self.target_sum, totals)
+        reconstruction = apply_per_group(self.smoothers, call_smoother, logs, labels)
+        return AbsoluteImputation(logs, reconstruction, mask), totals
+
+    def estimate(self, X: CSR) -> Estimate:
+        labels = self.predict_groups(X)
+        estimate = Estimate(np.empty(X.shape, np.float32), np.empty(X.shape, bool), labels)
+        for rows in iter_group_chunks(labels, self.step_size):
+            counts = X[rows]
+            absolute, totals = self.impute_absolute(counts, labels[rows])
+            values = invert_log_normalize(absolute.reconstruction, self.target_sum, totals)
+            mask = absolute.mask
+            if self.correlated is not None:
+                is_filled = self.correlated.find_expressed_in_neighbors(absolute, hash_rows(counts))
+                if (rate := self.dropout_rates[labels[rows[0]]]) >= self.min_dropout_rate:
+                    # Where dropout is real and discounted, the estimate is the count before
+                    # dropout, and the odds are rate * (exp(estimate) - 1).
+                    odds = np.array([1 / self.decisive_odds, self.decisive_odds])
+                    unlikely, likely = np.log1p(odds / rate).astype(np.float32)
+                    is_filled = (is_filled & (values >= unlikely)) | (values >= likely)
+                mask |= is_filled
+            estimate.values[rows], estimate.mask[rows] = values, mask
+        return estimate
+
+    def adjust_term(self, term: FactorTerm) -> FactorTerm:
+        if self.correlated is None:
+            return term
+        # Relative imputation consults cells of all batches. Cells of the same batch would have the
+        # gene with the probability 1 - exp(-rate * factor), so the fills are scaled by that too.
+        rates = to_dense(self.correlated.n_neighbors * self.gene_means[term.genes] + 1e-9)
+        return term._replace(values=term.values * np.expm1(-rates * term.values) / np.expm1(-rates))
+
+    def get_attributes(self) -> dict[str, Any]:
+        return super().get_attributes() | {"dropout_rates_": self.dropout_rates}
+
+
+@register_state("cpari_imputer")
 class CPARIImputer(BaseImputer):
     """Fill dropouts by cell partitioning, then absolute and relative imputation.
 
@@ -97,6 +157,9 @@ class CPARIImputer(BaseImputer):
     memory : str, path or joblib.Memory, default=None
         Caches each fitted component by its input and parameters, as in `Pipeline`, so that a
         search refits only what changed. Results are the same. It needs a fixed ``random_state``.
+    min_neighbor_fraction : float, default=0.0
+        A zero is filled only if this fraction of the cell's 10 nearest neighbours have the gene in
+        their raw counts. 0 is the paper's method; 0.25 keeps markers out of other cell types.
 
     Attributes
     ----------
@@ -145,9 +208,9 @@ class CPARIImputer(BaseImputer):
 
     def __init__(
         self,
-        partitioner: Estimator = None,
-        detector: Estimator = None,
-        smoother: Estimator = None,
+        partitioner: Slot = None,
+        detector: Slot = None,
+        smoother: Slot = None,
         n_neighbors: int = 4,
         n_top_genes: int | None = None,
         extra_genes: Sequence[int | str] | None = None,
@@ -158,6 +221,7 @@ class CPARIImputer(BaseImputer):
         n_jobs: int | None = None,
         verbose: bool = False,
         memory: Any = None,
+        min_neighbor_fraction: float = 0.0,
     ) -> None:
         self.partitioner = partitioner
         self.detector = detector
@@ -171,16 +235,19 @@ class CPARIImputer(BaseImputer):
         self.n_jobs = n_jobs
         self.verbose = verbose
         self.memory = memory
+        self.min_neighbor_fraction = min_neighbor_fraction
 
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
+    def check_parameters(self) -> None:
+        """Raise on invalid parameters."""
+        super().check_parameters()
         check_number("n_neighbors", self.n_neighbors, 0)
         if not isinstance(self.discount, str):
             check_number("discount", self.discount, 0, 1, integer=False)
         elif self.discount != "auto":
             raise ValueError(f"discount={self.discount!r} must be 'auto' or a number from 0 to 1.")
 
-    def _list_ablations(self) -> dict[str, dict[str, Any]]:
+    def list_ablations(self) -> dict[str, dict[str, Any]]:
+        """Return the row labels of `ablate`, each with the parameters that it changes."""
         return {
             "NBNR: no blocks, no relative": {"partitioner": PASSTHROUGH, "n_neighbors": 0},
             "YBNR: no relative": {"n_neighbors": 0},
@@ -192,30 +259,36 @@ class CPARIImputer(BaseImputer):
     def _get_min_detected(self, n_cells: int) -> int:
         return _MIN_DETECTED_CELLS
 
-    def _fit_genes(self, X: CSR, weight: Array, rng: np.random.Generator) -> Array:
-        labels = self._fit_detectors(X, weight, rng)
+    def _fit_stages(self, X: CSR, weight: Array, rng: np.random.Generator) -> tuple[Stages, Array]:
+        detection, labels = self._fit_detection(X, weight, rng)
 
         def fit_block(rows: Array, seed: int) -> tuple[Estimator, float]:
             dropout_rate = estimate_excess_zero_rate(block := X[rows])
-            mask, counts = self._detect(block, labels[rows])
+            mask, counts = detection.detect(block, labels[rows])
             entry_weight = self._compute_entry_weight(mask, counts, dropout_rate)
-            return self._fit_slot(
-                "smoother", log_normalize(counts, _TARGET_SUM), seed, entry_weight=entry_weight
-            ), dropout_rate
+            logs = log_normalize(counts, _TARGET_SUM)
+            return self._fit_slot("smoother", logs, seed, entry_weight=entry_weight), dropout_rate
 
-        results = self._fit_groups(fit_block, labels, weight, rng)
-        self.smoothers_, self.dropout_rates_ = map(list, zip(*results, strict=True))
-        self._correlated, self._gene_means = None, compute_gene_moments(X, weight).mean
-        if self.n_neighbors:
-            steps = list(iter_group_chunks(labels, self._get_step_size()))
-            self._correlated = CorrelatedCells(
-                X,
-                steps,
-                lambda rows: self._impute_absolute(X[rows], labels[rows])[0],
-                self.n_neighbors,
-                draw_seed(rng),
-            )
-        return labels
+        smoothers, dropout_rates = zip(
+            *self._fit_groups(fit_block, labels, weight, rng), strict=True
+        )
+        stages = CPARIStages(
+            detection=detection,
+            smoothers=list(smoothers),
+            dropout_rates=list(dropout_rates),
+            gene_means=compute_gene_moments(X, weight).mean,
+            min_dropout_rate=_MIN_DROPOUT_RATE if self.discount == "auto" else np.inf,
+        )
+        if not self.n_neighbors:
+            return stages, labels
+        correlated = CorrelatedCells(
+            X,
+            list(iter_group_chunks(labels, stages.step_size)),
+            lambda rows: stages.impute_absolute(X[rows], labels[rows])[0],
+            self.n_neighbors,
+            draw_seed(rng),
+        )
+        return replace(stages, correlated=correlated), labels
 
     def _compute_entry_weight(
         self, mask: Array, counts: Matrix, dropout_rate: float
@@ -232,67 +305,6 @@ class CPARIImputer(BaseImputer):
         dropout_probability = np.minimum(safe_divide(dropout_rate, zeros.mean(axis=0)), 1)
         return np.asarray(1 - dropout_probability.astype(np.float32) * zeros)
 
-    def _impute_absolute(self, X: CSR, labels: Array) -> tuple[AbsoluteImputation, Array]:
-        """Return the result of absolute imputation, and the totals that normalised it."""
-        mask, counts = self._detect(X, labels)
-        totals = compute_row_totals(counts)
-        logs = log_normalize(counts, _TARGET_SUM, totals)
-        reconstruction = apply_per_group(self.smoothers_, call_smoother, logs, labels)
-        return AbsoluteImputation(logs, reconstruction, mask), totals
-
-    def _estimate(self, X: CSR) -> Estimate:
-        labels = predict_labels(self.partitioner_, X)
-        estimate = Estimate(np.empty(X.shape, np.float32), np.empty(X.shape, bool), labels)
-        for rows in iter_group_chunks(labels, self._get_step_size()):
-            counts = X[rows]
-            absolute, totals = self._impute_absolute(counts, labels[rows])
-            values = invert_log_normalize(absolute.reconstruction, _TARGET_SUM, totals)
-            mask = absolute.mask
-            if self._correlated is not None:
-                is_expressed_nearby = self._correlated.find_expressed_in_neighbors(
-                    absolute, hash_rows(counts)
-                )
-                mask |= self._apply_dropout_odds(
-                    is_expressed_nearby, values, self.dropout_rates_[labels[rows[0]]]
-                )
-            estimate.values[rows], estimate.mask[rows] = values, mask
-        return estimate
-
-    def _estimate_batch_factors(
-        self,
-        matrix: ChunkedMatrix,
-        batch: BatchLabels,
-        predict: Callable[[CSR], tuple[CSR, Array, Array]],
-        *,
-        relative: bool,
-    ) -> BatchFactors:
-        factors = super()._estimate_batch_factors(matrix, batch, predict, relative=relative)
-        if not self.n_neighbors:
-            return factors
-        # Relative imputation consults cells of all batches. Cells of the same batch would have the
-        # gene with the probability 1 - exp(-rate * factor), so the fills are scaled by that too.
-        terms = []
-        for column, genes, values in factors.terms:
-            rates = to_dense(self.n_neighbors * self._gene_means[genes] + 1e-9)
-            terms.append((column, genes, values * np.expm1(-rates * values) / np.expm1(-rates)))
-        return BatchFactors(factors.cluster_map, terms)
-
-    def _get_step_size(self) -> int:
-        return max(self._get_chunk_size() // _N_WORKING_ARRAYS, _MIN_STEP_ROWS)
-
-    def _apply_dropout_odds(self, is_expressed_nearby: Array, values: Array, rate: float) -> Array:
-        """Let odds of 9 to 1, either way, overrule the neighbours on whether a zero is a dropout.
-
-        Where dropout is real and discounted, the estimate is the count before dropout, and the
-        odds are ``rate * (exp(estimate) - 1)``.
-        """
-        if self.discount != "auto" or rate < _MIN_DROPOUT_RATE:
-            return is_expressed_nearby
-        unlikely, likely = np.log1p(np.array([1 / _DECISIVE_ODDS, _DECISIVE_ODDS]) / rate).astype(
-            np.float32
-        )
-        return np.asarray((is_expressed_nearby & (values >= unlikely)) | (values >= likely))
-
     def fill_source(self, X: Matrix) -> Matrix:
         """Tell which step fills each entry of the raw counts ``X``.
 
@@ -302,13 +314,13 @@ class CPARIImputer(BaseImputer):
             ``ABSOLUTE`` (1), ``RELATIVE`` (2), or 0 for an entry that is not filled.
         """
 
-        def compute_sources(chunk: CSR, row_slice: slice) -> CSR:
-            values, labels, _ = self._transform_chunk(chunk)
-            filled = (values != chunk).astype(np.int8)
-            if filled.nnz == 0:
+        def compute_sources(chunk: CSR, imputed: CSR) -> CSR:
+            filled, model = (imputed != chunk).astype(np.int8), self.model_
+            if model.stages is None:
                 return filled
-            mask, _ = self._detect(self._take_imputed_genes(chunk), np.maximum(labels, 0))
-            flagged = merge_fills(to_csr(chunk), self.genes_, mask.astype(np.float32)) != 0
+            with model.check_chunk(chunk):
+                mask, _ = model.stages.detection.detect(model.take_genes(chunk))
+            flagged = merge_fills(to_csr(chunk), model.genes, mask.astype(np.float32)) != 0
             return filled * self.RELATIVE - filled.multiply(flagged)
 
-        return self._stack_chunks(compute_sources, X, np.int8)
+        return self._stack_chunks(compute_sources, X, dtype=np.int8)

@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -14,30 +14,25 @@ from sklearn.utils.validation import check_memory
 
 from skimpute.base import BaseComponent
 from skimpute.imputers._base import (
-    LOG_TARGET_SUM,
     BaseCountTransformer,
-    ChunkResult,
-    CountTransformerTags,
 )
-from skimpute.imputers._cluster_profiles import compute_cluster_fractions
 from skimpute.imputers._groups import (
-    apply_per_group,
     fit_component,
     is_picklable,
     iter_training_rows,
-    predict_labels,
 )
-from skimpute.imputers._merge import merge_fills
+from skimpute.imputers._guard import fit_neighbor_guard
+from skimpute.imputers._imputer_model import Detection, ImputerModel, Stages
+from skimpute.imputers._model import MAIN_LAYER, describe_sample
 from skimpute.imputers._sub_estimators import PARTITIONER, SubEstimatorMixin
-from skimpute.preprocessing import log_normalize, rank_by_vst
+from skimpute.preprocessing import rank_by_vst
 from skimpute.utils import (
     CSR,
     Array,
+    CountTags,
     Estimator,
     Matrix,
     Sample,
-    call_detector,
-    call_first_values,
     check_labels,
     check_number,
     compute_gene_moments,
@@ -47,31 +42,16 @@ from skimpute.utils import (
     draw_seed,
     find_fit_parameters,
     get_thread_count,
-    has_first_values,
     map_in_threads,
-    mask_zeros,
+    resolve_gene_indices,
     set_default_n_jobs,
     stack_rows,
     take_columns,
-    to_csr,
-    to_dense,
 )
 
 
 class NothingFilledWarning(UserWarning):
     """An imputer found no zero that it could fill."""
-
-
-class Estimate(NamedTuple):
-    """Estimated counts of the imputed genes, the mask of entries to fill, and the groups."""
-
-    values: Array
-    mask: Array
-    groups: Array
-
-    def get_fills(self) -> Array:
-        """Return ``values``, set to 0 outside ``mask`` in place."""
-        return np.asarray(np.multiply(self.values, self.mask, out=self.values))
 
 
 class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer):
@@ -80,27 +60,31 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
     n_top_genes: int | None
     extra_genes: Sequence[int | str] | None
     memory: Any
+    min_neighbor_fraction: float
+    model_: ImputerModel
 
     def _get_min_detected(self, n_cells: int) -> int:
         """Return the number of cells that must have a gene for it to be among the top genes."""
         raise NotImplementedError
 
-    def _fit_genes(self, X: CSR, weight: Array, rng: np.random.Generator) -> Array:
-        """Fit the components to the imputed genes, and return the cells' final groups."""
+    def _fit_stages(self, X: CSR, weight: Array, rng: np.random.Generator) -> tuple[Stages, Array]:
+        """Fit the components to the imputed genes; return them and the cells' final groups."""
         raise NotImplementedError
 
-    def _estimate(self, X: CSR) -> Estimate:
-        raise NotImplementedError
-
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
+    def check_parameters(self) -> None:
+        """Raise on invalid parameters, of the components too."""
+        super().check_parameters()
         check_number("n_top_genes", self.n_top_genes, 0, optional=True)
+        check_number("min_neighbor_fraction", self.min_neighbor_fraction, 0, 1, integer=False)
         check_memory(self._get_memory_location())
         for slot in self._slots:
             if isinstance(component := self._clone_component(slot, 0), BaseComponent):
-                component._check_parameters()
-        if self.extra_genes is not None:
-            self._resolve_genes("extra_genes")
+                component.check_parameters()
+
+    def _resolve_genes(self, n_features: int, names: Array | None) -> Array | None:
+        if self.extra_genes is None:
+            return None
+        return resolve_gene_indices("extra_genes", self.extra_genes, n_features, names)
 
     def _get_memory_location(self) -> Any:
         return os.fspath(self.memory) if isinstance(self.memory, os.PathLike) else self.memory
@@ -151,7 +135,7 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
         results = list(map_in_threads(fit_task, order, self.n_jobs, len(tasks)))
         return [results[index] for index in np.argsort(order)]
 
-    def _select_genes(self, sample: Sample) -> Array:
+    def select_genes(self, sample: Sample) -> Array:
         """Return the indices of the top genes of a sample, most variable first."""
         if self.n_top_genes is None:
             return np.flatnonzero(compute_gene_moments(sample.X).detected)
@@ -162,115 +146,56 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
         )
         return ranked[: self.n_top_genes]
 
-    def _fit_sample(self, sample: Sample, rng: np.random.Generator) -> Array:
-        genes = self._select_genes(sample)
-        if self.extra_genes is not None:
-            extra = self._resolve_genes("extra_genes")
-            genes = np.concatenate([genes, extra[~np.isin(extra, genes)]])
+    def _fit_sample(
+        self, sample: Sample, genes: Array | None, count_type: str, rng: np.random.Generator
+    ) -> ImputerModel:
+        top = self.select_genes(sample)
+        genes = top if genes is None else np.concatenate([top, genes[~np.isin(genes, top)]])
         X = take_columns(sample.X, genes)
-        is_nonempty = compute_row_totals(X) > 0
-        self.genes_ = genes if is_nonempty.any() else genes[:0]
-        self.labels_ = np.full(X.shape[0], -1)
+        is_nonempty, labels = compute_row_totals(X) > 0, np.full(X.shape[0], -1)
+        stages = guard = None
         if is_nonempty.any():
             X = X if is_nonempty.all() else X[is_nonempty]
-            self._expressed = compute_gene_moments(X).detected > 0
-            self.labels_[is_nonempty] = self._fit_genes(X, sample.weight[is_nonempty], rng)
-        self.idle_reason_ = self._diagnose_no_imputation(X)
-        if self.idle_reason_:
-            message = f"Nothing was filled: {self.idle_reason_}."
-            warnings.warn(message, NothingFilledWarning, stacklevel=4)
-        return self.labels_
-
-    def _diagnose_no_imputation(self, X: CSR) -> str | None:
-        if len(self.genes_) == 0:
-            return "no gene is seen in enough cells; set n_top_genes=None or name extra_genes"
-        if X.nnz == X.shape[0] * self._expressed.sum():
-            return "the imputed genes have no zeros, other than genes that are zero everywhere"
-        has_dropouts = False
-        for row_slice in gen_batches(X.shape[0], 32):
-            if (self._estimate(X[row_slice]).get_fills() > 0)[X[row_slice].toarray() == 0].any():
-                return None
-            has_dropouts |= bool(
-                self._detect(X[row_slice], predict_labels(self.partitioner_, X[row_slice]))[0].any()
-            )
-        if has_dropouts:
-            return "neither the detector nor the smoother gave the dropouts a value above zero"
-        return "the detector classified every zero as a true zero"
-
-    def _fit_detectors(self, X: CSR, weight: Array, rng: np.random.Generator) -> Array:
-        """Partition the cells and fit a detector to each group; return the groups."""
-        self.partitioner_ = self._fit_slot("partitioner", X, draw_seed(rng))
-        labels = np.asarray(self.partitioner_.labels_, np.int64)
-        self.detectors_ = self._fit_groups(
-            lambda rows, seed: self._fit_slot("detector", X[rows], seed),
-            labels,
-            weight,
-            rng,
+            stages, labels[is_nonempty] = self._fit_stages(X, sample.weight[is_nonempty], rng)
+            if self.min_neighbor_fraction:
+                guard = fit_neighbor_guard(X, self.min_neighbor_fraction, draw_seed(rng))
+        if idle_reason := _diagnose_no_imputation(stages, X):
+            warnings.warn(f"Nothing was filled: {idle_reason}.", NothingFilledWarning, stacklevel=4)
+        return ImputerModel(
+            **describe_sample(sample, labels, labels),
+            genes=genes if stages else genes[:0],
+            stages=stages,
+            guard=guard,
+            idle_reason=idle_reason,
         )
-        return np.asarray(labels)
 
-    def _detect(self, X: CSR, labels: Array) -> tuple[Array, Matrix]:
-        """Return the dropout mask, and ``X``: dense and with the first values, if there are any."""
-        mask = mask_zeros(X, self._expressed)
-        mask &= apply_per_group(self.detectors_, call_detector, X, labels)
-        if not has_first_values(self.detectors_[0]):
-            return mask, X
-        counts = to_dense(X)
-        first = apply_per_group(self.detectors_, call_first_values, counts, labels)
-        counts += np.maximum(first, 0) * mask
-        return mask, counts
-
-    def _predict_expected(self, chunk: CSR) -> tuple[CSR, Array, Array]:
-        X = self._take_imputed_genes(chunk)
-        values, _, groups = self._estimate(X)
-        return X, values, groups
-
-    def _predict_unbiased(self, chunk: CSR) -> tuple[CSR, Array, Array]:
-        # A smoother of log values underestimates counts, so the groups' profiles are used.
-        X = self._take_imputed_genes(chunk)
-        groups = np.maximum(self._predict_chunk_labels(chunk), 0)
-        expected = compute_cluster_fractions(self._profiles.sums[:, self.genes_])[groups]
-        return X, expected * to_dense(compute_row_totals(X))[:, None], groups
-
-    def _impute_chunk(
-        self, chunk: CSR, batch_codes: Array | None, extra_layers: Sequence[str]
-    ) -> ChunkResult:
-        values, groups = chunk.copy(), np.full(chunk.shape[0], -1)
-        if len(self.genes_):
-            X = self._take_imputed_genes(chunk)
-            estimate, is_empty = self._estimate(X), np.diff(X.indptr) == 0
-            fills = estimate.get_fills()
-            fills[is_empty] = 0
-            if batch_codes is not None:
-                self._batch_factors.apply(fills, batch_codes, estimate.groups)
-            values = merge_fills(chunk, self.genes_, fills)
-            groups = np.where(is_empty, -1, estimate.groups)
-        return ChunkResult(
-            values, groups, {name: log_normalize(values, LOG_TARGET_SUM) for name in extra_layers}
+    def _fit_detection(
+        self, X: CSR, weight: Array, rng: np.random.Generator
+    ) -> tuple[Detection, Array]:
+        """Partition the cells and fit a detector to each group; also return the groups."""
+        partitioner = self._fit_slot("partitioner", X, draw_seed(rng))
+        labels = np.asarray(partitioner.labels_, np.int64)
+        detectors = self._fit_groups(
+            lambda rows, seed: self._fit_slot("detector", X[rows], seed), labels, weight, rng
         )
+        return Detection(partitioner, detectors, compute_gene_moments(X).detected > 0), labels
 
     def _stack_chunks(
-        self, function: Callable[[CSR, slice], CSR], X: Matrix, dtype: Any = None
+        self, function: Callable[[CSR, CSR], CSR], X: Matrix, batch: Any = False, dtype: Any = None
     ) -> Matrix:
-        """Concatenate the CSR results of ``function``: sparse if ``X`` is, else an array."""
-        matrix = self._check_transform_input(X)
-        chunks = self._map_chunks(function, matrix)
+        """Concatenate ``function(chunk, imputed)`` over the chunks; sparse if ``X`` is."""
+        matrix, get_codes = self._check_input(X, batch)
+
+        def transform_chunk(chunk: CSR, rows: slice) -> CSR:
+            return function(
+                chunk, self.model_.transform_chunk(chunk, get_codes(rows)).layers[MAIN_LAYER]
+            )
+
+        chunks = self._map_chunks(transform_chunk, matrix)
         stacked = stack_rows(
             chunks, matrix.shape, dtype or matrix.get_exact_dtype(), sparse=sp.issparse(X)
         )
         return convert_to_container(stacked, X) if sp.issparse(X) else stacked
-
-    def _label_chunk(self, chunk: CSR) -> Array:
-        if len(self.genes_) == 0:
-            return np.full(chunk.shape[0], -1)
-        X = self._take_imputed_genes(chunk)
-        return np.where(np.diff(X.indptr) == 0, -1, self._predict_final_groups(X))
-
-    def _predict_final_groups(self, X: CSR) -> Array:
-        return np.asarray(predict_labels(self.partitioner_, X))
-
-    def _take_imputed_genes(self, chunk: CSR) -> CSR:
-        return to_csr(take_columns(chunk, self.genes_))
 
     def transform(self, X: Matrix, *, batch: Any = None) -> Matrix:
         """Fill the dropouts of each cell, from that cell, its batch and the fitted state alone.
@@ -288,22 +213,33 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
             Counts, sparse if ``X`` is. The dtype is float32, unless the observed values need
             float64.
         """
-        get_codes = self._encode_transform_batch(batch, X)
-        return self._stack_chunks(
-            lambda chunk, rows: self._transform_chunk(chunk, get_codes(rows)).values, X
-        )
+        return self._stack_chunks(lambda _, imputed: imputed, X, batch)
 
     def filled_mask(self, X: Matrix) -> Matrix:
         """Return a boolean matrix, sparse if ``X`` is, of the entries that `transform` fills."""
-        return self._stack_chunks(
-            lambda chunk, _: self._transform_chunk(chunk).values != chunk, X, bool
-        )
+        return self._stack_chunks(lambda chunk, imputed: imputed != chunk, X, dtype=bool)
 
     def get_imputed_genes(self, input_features: Any = None) -> Array:
         """Return the names of the genes whose zeros may be filled; ``genes_`` has the indices."""
         return np.asarray(self.get_feature_names_out(input_features)[self.genes_])
 
-    def __sklearn_tags__(self) -> CountTransformerTags:
+    def __sklearn_tags__(self) -> CountTags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.preserves_observed = True
         return tags
+
+
+def _diagnose_no_imputation(stages: Stages | None, X: CSR) -> str | None:
+    if stages is None:
+        return "no gene is seen in enough cells; set n_top_genes=None or name extra_genes"
+    if X.nnz == X.shape[0] * stages.detection.expressed.sum():
+        return "the imputed genes have no zeros, other than genes that are zero everywhere"
+    has_dropouts = False
+    for rows in gen_batches(X.shape[0], 32):
+        if (stages.estimate(X[rows]).get_fills() > 0)[X[rows].toarray() == 0].any():
+            return None
+        has_dropouts |= bool(stages.detection.detect(X[rows])[0].any())
+    if has_dropouts:
+        return "neither the detector nor the smoother gave the dropouts a value above zero"
+    return "the detector classified every zero as a true zero"

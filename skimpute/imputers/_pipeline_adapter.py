@@ -10,8 +10,9 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from skimpute.imputers._model import TrainingCells
 from skimpute.preprocessing import LogNormalizer
-from skimpute.utils import CSR, Array, Estimator, Matrix
+from skimpute.utils import CSR, Array, Estimator, Matrix, get_count_tags, hash_rows
 
 #: Parameters for which an estimator needs at least as many cells.
 _SIZE_PARAMETERS = ("n_clusters", "n_components", "n_neighbors", "min_samples", "min_cluster_size")
@@ -19,7 +20,7 @@ _SIZE_PARAMETERS = ("n_clusters", "n_components", "n_neighbors", "min_samples", 
 
 def is_count_transformer(step: Estimator) -> bool:
     """Return whether ``step`` is one of skimpute's imputers or its denoiser, frozen or not."""
-    return hasattr(step, "_is_training_row")
+    return get_count_tags(step).is_count_transformer
 
 
 def is_fitted(step: Estimator) -> bool:
@@ -128,6 +129,11 @@ def _get_min_cells(steps: list[Estimator]) -> int:
     return max([2, *(int(size) for size in sizes if isinstance(size, Integral))])
 
 
+def _is_unseen(cells: TrainingCells | None, counts: CSR) -> bool:
+    # A model from a file without training data may have seen any cell.
+    return cells is not None and not np.isin(hash_rows(counts), cells.hashes).any()
+
+
 def adapt_without_leakage(estimator: Estimator, counts: CSR, batch: Any = None) -> PipelineAdapter:
     """Return an adapter whose imputer has not seen ``counts``.
 
@@ -136,7 +142,9 @@ def adapt_without_leakage(estimator: Estimator, counts: CSR, batch: Any = None) 
     """
     steps = split_steps(estimator)[0]
     is_unseen = all(
-        is_count_transformer(step) and is_fitted(step) and not step._is_training_row(counts).any()
+        is_count_transformer(step)
+        and is_fitted(step)
+        and _is_unseen(step.model_.training_cells, counts)
         for step in steps
     )
     return PipelineAdapter(estimator, batch, refit=not is_unseen)

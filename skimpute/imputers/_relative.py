@@ -16,6 +16,7 @@ from skimpute.utils import (
     hash_rows,
     map_in_threads,
     mask_zeros,
+    register_state,
     safe_divide,
     select_top_indices,
     take_columns,
@@ -46,6 +47,17 @@ class AbsoluteImputation(NamedTuple):
         return np.asarray((self.mask & (self.reconstruction > 0)) | ~(self.mask | is_zero))
 
 
+@register_state(
+    "correlated_cells",
+    {
+        "n_neighbors": "",
+        "hashes": "cells",
+        "genes": "_",
+        "present": "_ _",
+        "projection": "",
+        "points": "cells _",
+    },
+)
 class CorrelatedCells:
     """The fitted cells: their principal components, and the genes that each one has.
 

@@ -75,7 +75,7 @@ class SubEstimatorMixin(BaseEstimator):
     def _clone_component(self, slot: str, seed: int) -> Estimator:
         return clone_with_seed(self._resolve_component(slot), seed)
 
-    def _list_parameters(self) -> list[str]:
+    def list_parameters(self) -> list[str]:
         """Return every settable parameter name, including those of default components."""
         defaults = {
             slot: self._resolve_component(slot)
@@ -84,7 +84,7 @@ class SubEstimatorMixin(BaseEstimator):
         }
         return list(clone(self).set_params(**defaults).get_params())
 
-    def _is_unpartitioned(self) -> bool:
+    def is_unpartitioned(self) -> bool:
         """Return whether every partitioner slot is switched off."""
         slots = [slot for slot, (spec, _) in self._slots.items() if spec is PARTITIONER]
         return all(getattr(self, slot) == PASSTHROUGH for slot in slots)

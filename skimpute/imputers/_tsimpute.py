@@ -1,6 +1,7 @@
 """tsImpute."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +14,8 @@ from skimpute.components import (
     ZINBDropoutDetector,
 )
 from skimpute.imputers._groups import apply_per_group, iter_group_chunks, predict_labels
-from skimpute.imputers._imputer import BaseImputer, Estimate
+from skimpute.imputers._imputer import BaseImputer
+from skimpute.imputers._imputer_model import Estimate, Stages
 from skimpute.imputers._sub_estimators import (
     DETECTOR,
     PARTITIONER,
@@ -27,10 +29,12 @@ from skimpute.utils import (
     Array,
     Estimator,
     Seed,
+    Slot,
     call_smoother,
     compute_row_totals,
     draw_seed,
     map_in_threads,
+    register_state,
     to_dense,
 )
 
@@ -39,6 +43,29 @@ _CPM = 1e6
 _STEP_ROWS = 256
 
 
+@register_state("tsimpute_stages")
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TsImputeStages(Stages):
+    """Gives the dropouts first values, regroups the cells, and smooths each group."""
+
+    repartitioner: Estimator
+    target_sum: float = _CPM
+
+    def predict_groups(self, X: CSR) -> Array:
+        return predict_labels(self.repartitioner, self.detection.detect(X)[1])
+
+    def estimate(self, X: CSR) -> Estimate:
+        mask, filled = self.detection.detect(X)
+        groups, totals = predict_labels(self.repartitioner, filled), compute_row_totals(filled)
+        logs = log_normalize(filled, self.target_sum, totals)
+        smoothed = apply_per_group(self.smoothers, call_smoother, logs, groups)
+        return Estimate(invert_log_normalize(smoothed, self.target_sum, totals), mask, groups)
+
+    def get_attributes(self) -> dict[str, Any]:
+        return super().get_attributes() | {"repartitioner_": self.repartitioner}
+
+
+@register_state("tsimputer")
 class TsImputer(BaseImputer):
     """Fill dropouts in two steps: a model of each gene, then an average of similar cells.
 
@@ -74,6 +101,9 @@ class TsImputer(BaseImputer):
     memory : str, path or joblib.Memory, default=None
         Caches each fitted component by its input and parameters, as in `Pipeline`, so that a
         search refits only what changed. Results are the same. It needs a fixed ``random_state``.
+    min_neighbor_fraction : float, default=0.0
+        A zero is filled only if this fraction of the cell's 10 nearest neighbours have the gene in
+        their raw counts. 0 is the paper's method; 0.25 keeps markers out of other cell types.
 
     Attributes
     ----------
@@ -119,10 +149,10 @@ class TsImputer(BaseImputer):
 
     def __init__(
         self,
-        partitioner: Estimator = None,
-        detector: Estimator = None,
-        repartitioner: Estimator = None,
-        smoother: Estimator = None,
+        partitioner: Slot = None,
+        detector: Slot = None,
+        repartitioner: Slot = None,
+        smoother: Slot = None,
         n_top_genes: int | None = 2000,
         extra_genes: Sequence[int | str] | None = None,
         *,
@@ -131,6 +161,7 @@ class TsImputer(BaseImputer):
         n_jobs: int | None = None,
         verbose: bool = False,
         memory: Any = None,
+        min_neighbor_fraction: float = 0.0,
     ) -> None:
         self.partitioner = partitioner
         self.detector = detector
@@ -143,8 +174,10 @@ class TsImputer(BaseImputer):
         self.n_jobs = n_jobs
         self.verbose = verbose
         self.memory = memory
+        self.min_neighbor_fraction = min_neighbor_fraction
 
-    def _list_ablations(self) -> dict[str, dict[str, Any]]:
+    def list_ablations(self) -> dict[str, dict[str, Any]]:
+        """Return the row labels of `ablate`, each with the parameters that it changes."""
         no_detector, no_smoother = {"detector": PASSTHROUGH}, {"smoother": PASSTHROUGH}
         louvain, label = {"partitioner": LouvainClusterer()}, "NetworkX Louvain partitioner"
         return {
@@ -160,33 +193,24 @@ class TsImputer(BaseImputer):
     def _get_min_detected(self, n_cells: int) -> int:
         return round(0.05 * n_cells)
 
-    def _fit_genes(self, X: CSR, weight: Array, rng: np.random.Generator) -> Array:
-        labels, filled = self._fit_detectors(X, weight, rng), np.empty(X.shape, np.float32)
+    def _fit_stages(self, X: CSR, weight: Array, rng: np.random.Generator) -> tuple[Stages, Array]:
+        detection, labels = self._fit_detection(X, weight, rng)
+        filled = np.empty(X.shape, np.float32)
 
         def fill_rows(rows: Array) -> None:
-            filled[rows] = to_dense(self._detect(X[rows], labels[rows])[1])
+            filled[rows] = to_dense(detection.detect(X[rows], labels[rows])[1])
 
         list(map_in_threads(fill_rows, iter_group_chunks(labels, _STEP_ROWS), self.n_jobs))
         # Only the observed counts are evidence of structure: first values all follow the
         # cell's total, and so make a pattern of their own.
-        self.repartitioner_ = self._fit_slot("repartitioner", filled, draw_seed(rng), evidence=X)
-        groups = np.asarray(self.repartitioner_.labels_, np.int64)
-        self.smoothers_ = self._fit_groups(
+        repartitioner = self._fit_slot("repartitioner", filled, draw_seed(rng), evidence=X)
+        groups = np.asarray(repartitioner.labels_, np.int64)
+        smoothers = self._fit_groups(
             lambda rows, seed: self._fit_slot("smoother", log_normalize(filled[rows], _CPM), seed),
             groups,
             weight,
             rng,
         )
-        return np.asarray(groups)
-
-    def _predict_final_groups(self, X: CSR) -> Array:
-        _, filled = self._detect(X, predict_labels(self.partitioner_, X))
-        return np.asarray(predict_labels(self.repartitioner_, filled))
-
-    def _estimate(self, X: CSR) -> Estimate:
-        mask, filled = self._detect(X, predict_labels(self.partitioner_, X))
-        groups = predict_labels(self.repartitioner_, filled)
-        totals = compute_row_totals(filled)
-        logs = log_normalize(filled, _CPM, totals)
-        smoothed = apply_per_group(self.smoothers_, call_smoother, logs, groups)
-        return Estimate(invert_log_normalize(smoothed, _CPM, totals), mask, groups)
+        return TsImputeStages(
+            detection=detection, repartitioner=repartitioner, smoothers=smoothers
+        ), groups

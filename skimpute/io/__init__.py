@@ -3,10 +3,9 @@
 from skimpute.io._arguments import ReadOptions, ResultStream
 from skimpute.io._atomic import write_atomically
 from skimpute.io._barcodes import get_barcode_batches
-from skimpute.io._count_layer import is_result_record, select_count_layer
+from skimpute.io._count_layer import is_result_record, list_result_fields, select_count_layer
 from skimpute.io._features import get_gene_indices
 from skimpute.io._layers import load_frame, open_layer
-from skimpute.io._model_file import load_model, save_model, write_model
 from skimpute.io._open import open_anndata
 from skimpute.io._output import check_disk, check_output
 from skimpute.io._read import read
@@ -21,36 +20,10 @@ from skimpute.io.formats._anndata_store import (
     open_backed,
     open_stored_matrix,
 )
-
-__all__ = [
-    "FORMATS",
-    "ReadOptions",
-    "ResultStream",
-    "build_gene_frame",
-    "check_annotations_writable",
-    "check_disk",
-    "check_output",
-    "configure_writes",
-    "copy_store",
-    "create_element",
-    "detect_input_format",
-    "detect_output_format",
-    "get_barcode_batches",
-    "get_column_names",
-    "get_disk_size",
-    "get_gene_indices",
-    "is_result_record",
-    "load_frame",
-    "load_model",
-    "open_anndata",
-    "open_backed",
-    "open_layer",
-    "open_store",
-    "open_stored_matrix",
-    "read",
-    "require_mapping",
-    "save_model",
-    "select_count_layer",
-    "write_atomically",
-    "write_model",
-]
+from skimpute.io.models._file import (
+    PRIVATE_MODE,
+    load_model,
+    reject_training_data,
+    save_model,
+    write_model,
+)

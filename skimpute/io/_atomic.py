@@ -36,11 +36,12 @@ def _warn_of_stale_directories(parent: Path) -> None:
 
 
 @contextmanager
-def write_atomically(path: Path) -> Iterator[Path]:
+def write_atomically(path: Path, mode: int | None = None) -> Iterator[Path]:
     """Yield a temporary path beside ``path``, and rename it to ``path`` if no error occurs.
 
-    A replaced output keeps its permissions. If ``path`` appears or changes in the meantime, it is
-    kept, the result gets another name, and `FileExistsError` is raised.
+    A replaced output keeps its permissions, unless ``mode`` is given. If ``path`` appears or
+    changes in the meantime, it is kept, the result gets another name, and `FileExistsError` is
+    raised.
     """
     path = path.resolve()
     signature = _get_signature(path)
@@ -50,6 +51,8 @@ def write_atomically(path: Path) -> Iterator[Path]:
     ) as directory:
         temporary_path, backup = Path(directory, path.name), Path(directory, f"backup-{path.name}")
         yield temporary_path
+        if mode is not None:
+            temporary_path.chmod(mode)
         if _get_signature(path) not in (signature, None):
             alternative = path.with_name(f"{uuid.uuid4().hex[:8]}-{path.name}")
             temporary_path.rename(alternative)
@@ -57,7 +60,7 @@ def write_atomically(path: Path) -> Iterator[Path]:
                 f"{path} appeared or changed during the run, and was kept. The result is "
                 f"{alternative}."
             )
-        if path.exists():
+        if path.exists() and mode is None:
             shutil.copymode(path, temporary_path)
         try:
             # A directory cannot be replaced in one step.

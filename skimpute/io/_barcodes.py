@@ -8,8 +8,8 @@ import pandas as pd
 from skimpute.utils import Array
 
 #: A barcode with its sample before or after it: ``AAAC...-2``, ``AAAC...-1_ctrl``,
-#: ``ctrl_AAAC...``.
-_BARCODE = re.compile(r"(?<![A-Za-z])[ACGTN]{12,}(?![A-Za-z])")
+#: ``ctrl_AAAC...``, or velocyto's ``ctrl:AAAC...x``.
+_BARCODE = re.compile(r"(?<![A-Za-z])[ACGTN]{12,}x?(?![A-Za-z])")
 
 
 def get_barcode_batches(names: pd.Index) -> Array:

@@ -143,3 +143,16 @@ def select_count_layer(
             "recovered from it; it is unchanged, and the result is in counts."
         )
     return layer, requested
+
+
+def list_result_fields(adata: anndata.AnnData, key: str) -> set[str]:
+    """Return the ``"slot/key"`` fields of the result that skimpute stored under ``key``, if any."""
+    record: Any = adata.uns.get(key)
+    if not is_result_record(record):
+        return set()
+    # Version 0.1 did not list its fields.
+    slot = "obsm" if "genes" in record else "layers"
+    return {
+        *record.get("fields", [f"{slot}/{key}", f"obs/{key}_group", f"var/{key}"]),
+        f"uns/{key}",
+    }

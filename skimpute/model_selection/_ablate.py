@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 from sklearn.base import clone
 
+from skimpute.imputers import METHODS
 from skimpute.model_selection._evaluation import UNIMPUTED, evaluate_estimators
 from skimpute.utils import Estimator, Matrix
 
@@ -53,12 +54,12 @@ def ablate(
     >>> ablate(CPARIImputer(), X, scoring=[], n_seeds=1)["method"][:3].tolist()
     ['full', 'NBNR: no blocks, no relative', 'YBNR: no relative']
     """
-    if not hasattr(imputer, "_list_ablations"):
+    if not isinstance(imputer, tuple(METHODS.values())):
         raise TypeError(
             "ablate takes a TsImputer, CPARIImputer or StackingDenoiser, "
             f"not {type(imputer).__name__}. Use compare for other transformers."
         )
-    changes = [("full", {}), *imputer._list_ablations().items(), *(swaps or {}).items()]
+    changes = [("full", {}), *imputer.list_ablations().items(), *(swaps or {}).items()]
     variants = [
         (name, clone(imputer).set_params(**clone(dict(params), safe=False)))
         for name, params in changes

@@ -1,19 +1,28 @@
 """Library-size normalisation with ``log1p``, and its inverse."""
 
+from typing import Self
+
 import numpy as np
 import scipy.sparse as sp
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 
 from skimpute.utils import (
     Array,
+    CountsInputMixin,
+    CountTags,
     Matrix,
     PCAProjection,
+    check_input,
+    check_number,
     compute_gene_moments,
     compute_row_totals,
     map_row_slices,
+    register_state,
     safe_divide,
     scale_rows,
     select_top_indices,
     take_columns,
+    to_csr,
 )
 
 #: Values whose temporary arrays stay in the processor's cache.
@@ -64,3 +73,47 @@ def compute_log_pca(counts: Matrix, n_components: int = 30) -> Array:
     return PCAProjection(logs, n_components, 0, genes=np.arange(logs.shape[1]), n_iter=7).transform(
         logs
     )
+
+
+@register_state("log_normalizer", {"n_features_in_": ""})
+class LogNormalizer(CountsInputMixin, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+    """Scale each cell to one total and take ``log1p``. Sparse counts stay sparse.
+
+    Parameters
+    ----------
+    target_sum : float, default=10000
+
+    Attributes
+    ----------
+    n_features_in_ : int
+
+    Examples
+    --------
+    >>> LogNormalizer(target_sum=4).fit_transform([[1.0, 3.0], [0.0, 0.0]]).round(2)
+    array([[0.69, 1.39],
+           [0.  , 0.  ]])
+    """
+
+    def __init__(self, target_sum: float = 1e4) -> None:
+        self.target_sum = target_sum
+
+    def fit(self, X: Matrix, y: None = None) -> Self:
+        """Record the genes of the counts ``X``; ``y`` is ignored."""
+        check_number("target_sum", self.target_sum, 1e-6, integer=False)
+        check_input(self, X, reset=True)
+        return self
+
+    def transform(self, X: Matrix) -> Matrix:
+        """Return the log-normalised values of the counts ``X``."""
+        X = check_input(self, X, reset=False)
+        dtype = np.float64 if X.dtype == np.float64 else np.float32
+        if not sp.issparse(X):
+            return log_normalize(X.astype(dtype, copy=False), self.target_sum)
+        out = log_normalize(to_csr(X, dtype), self.target_sum)
+        # The pattern is copied so that editing the result cannot corrupt the input.
+        return type(X)((out.data, out.indices.copy(), out.indptr.copy()), shape=out.shape)
+
+    def __sklearn_tags__(self) -> CountTags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

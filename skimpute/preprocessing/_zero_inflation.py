@@ -1,8 +1,18 @@
-"""Estimation of zero inflation beyond negative binomial sampling."""
+"""Zeros and spikes beyond negative binomial sampling."""
 
 import numpy as np
 
-from skimpute.utils import CSR, Array, compute_gene_moments, select_top_indices
+from skimpute.utils import (
+    CSR,
+    Array,
+    compute_gene_moments,
+    compute_row_totals,
+    replace_data,
+    safe_divide,
+    scale_entries,
+    select_top_indices,
+    to_dense,
+)
 
 
 def compute_zero_probability(mean: Array, size: Array) -> Array:
@@ -37,3 +47,21 @@ def estimate_excess_zero_rate(X: CSR) -> float:
             (1 - retention_rate) * (compute_zero_probability(mean / retention_rate, size) < 0.25)
         )
     )
+
+
+#: A count above ``3 + 4 * mean`` has a probability of about 1e-4 under a negative binomial of
+#: size 5. The excess is a spike: it is kept as observed, and excluded from the gene's statistics.
+SPIKE_OFFSET, SPIKE_SLOPE = np.float32(3), np.float32(4)
+
+
+def clip_spikes(X: CSR) -> CSR:
+    """Return the counts ``X`` without their spikes over the pooled profile."""
+    totals, clipped = compute_row_totals(X), X
+    ones = replace_data(X, np.ones_like(X.data))
+    # The second round uses a profile that the spikes have not raised.
+    for _ in range(2):
+        profile = to_dense(safe_divide(compute_gene_moments(clipped).mean, totals.mean()))
+        clipped = scale_entries(ones, SPIKE_SLOPE * totals, profile)
+        clipped.data += SPIKE_OFFSET
+        np.minimum(clipped.data, X.data, out=clipped.data)
+    return clipped

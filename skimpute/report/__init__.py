@@ -3,5 +3,3 @@
 from skimpute.report._assess import assess
 from skimpute.report._page import render_page
 from skimpute.report._tuning import MAX_TUNING_CELLS, NO_IMPUTATION, search_parameters
-
-__all__ = ["MAX_TUNING_CELLS", "NO_IMPUTATION", "assess", "render_page", "search_parameters"]

@@ -51,7 +51,7 @@ class Assessment:
     #: The user's labels, or else groups found in the observed counts.
     groups: Array
     has_labels: bool
-    batch: Array | None
+    batch: pd.DataFrame | None
     n_cells: int
     score: str
     table: pd.DataFrame
@@ -120,7 +120,7 @@ def assess(source: AnnDataSource, labels: str | None, seed: int, n_jobs: int | N
     sample = source.draw_sample(MAX_CELLS, rng)
     detected = np.flatnonzero(compute_gene_moments(sample.X).detected)
     X = take_columns(sample.X, detected)
-    batch = source.batch.codes[sample.indices] if source.batch else None
+    batch = source.batch and source.batch.take(sample.indices).to_frame()
     groups = (
         JaccardPartitioner(random_state=seed).fit(X).labels_
         if all_labels is None

@@ -5,9 +5,57 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from sklearn.cluster import kmeans_plusplus
 
-from skimpute.utils.extmath import encode_one_hot, safe_divide
+from skimpute.utils.conversion import to_dense
+from skimpute.utils.extmath import encode_one_hot, encode_sparse_one_hot, safe_divide
+from skimpute.utils.jit import compile_kernel
 from skimpute.utils.neighbors import find_nearest_neighbors
 from skimpute.utils.typing import Array
+
+#: The fewest cells behind any profile or centroid that a denoiser stores.
+MIN_POOLED_CELLS = 10
+
+
+def compute_centroids(points: Array, labels: Array) -> Array:
+    """Return the mean point of each of the consecutive ``labels``."""
+    return np.asarray(encode_sparse_one_hot(labels).T @ points / np.bincount(labels)[:, None])
+
+
+@compile_kernel(fastmath={"contract"})
+def _seed_centroids(transposed: Array, draws: Array) -> Array:
+    """Return the indices of k-means++; scikit-learn's is ten times slower for many centroids."""
+    nearest, squares = np.full((2, transposed.shape[1]), 1e9, np.float32)
+    indices = np.empty(len(draws), np.int64)
+    for k in range(len(draws)):
+        cumulative = np.cumsum(nearest.astype(np.float64))
+        indices[k] = min(np.searchsorted(cumulative, draws[k] * cumulative[-1]), len(nearest) - 1)
+        squares[:] = 0
+        for d in range(len(transposed)):
+            row, center = transposed[d], transposed[d, indices[k]]
+            for i in range(len(row)):
+                squares[i] += (row[i] - center) ** 2
+        np.minimum(nearest, squares, nearest)
+    return indices
+
+
+def find_pools(points: Array, max_pools: int, seed: int) -> Array:
+    """Return consecutive k-means labels, with clusters under `MIN_POOLED_CELLS` merged away."""
+    draws = np.random.default_rng(seed).random(max(max_pools, 1))
+    centroids = points[_seed_centroids(to_dense(points.T), draws)]
+    return merge_small_clusters(points, _refine_centroids(points, centroids, 3))
+
+
+def merge_small_clusters(points: Array, centroids: Array) -> Array:
+    """Label points by their nearest centroid, among those that get `MIN_POOLED_CELLS` points."""
+    labels, is_kept = predict_centroids(points, centroids), np.ones(len(centroids), bool)
+    for limit in range(1, MIN_POOLED_CELLS):
+        sizes = np.bincount(labels, minlength=len(centroids))
+        is_small = is_kept & (sizes <= limit) & (np.arange(len(sizes)) != sizes.argmax())
+        is_kept &= ~is_small
+        if (rows := np.flatnonzero(is_small[labels])).size:
+            labels[rows] = np.flatnonzero(is_kept)[
+                predict_centroids(points[rows], centroids[is_kept])
+            ]
+    return np.unique(labels, return_inverse=True)[1]
 
 
 def find_centroids(points: Array, max_centroids: int, seed: int, n_rounds: int = 5) -> Array:
@@ -16,11 +64,14 @@ def find_centroids(points: Array, max_centroids: int, seed: int, n_rounds: int =
     scikit-learn's Lloyd iterations sum in an order that depends on the thread count.
     """
     centroids = kmeans_plusplus(points, min(max_centroids, len(points)), random_state=seed)[0]
+    return _refine_centroids(points, centroids, n_rounds)
+
+
+def _refine_centroids(points: Array, centroids: Array, n_rounds: int) -> Array:
     for _ in range(n_rounds):
-        nonempty, labels = np.unique(predict_centroids(points, centroids), return_inverse=True)
-        members = encode_one_hot(labels, len(nonempty))
-        centroids = members.T @ points / members.sum(axis=0)[:, None]
-    return np.asarray(centroids)
+        labels = np.unique(predict_centroids(points, centroids), return_inverse=True)[1]
+        centroids = compute_centroids(points, labels)
+    return centroids
 
 
 def cluster_ward(distances: Array, max_clusters: int) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
 from skimpute.utils.conversion import to_dense
+from skimpute.utils.tags import get_count_tags
 from skimpute.utils.typing import Array, Estimator, Matrix
 
 
@@ -36,12 +37,8 @@ def check_output_array(
 
 
 def convert_component_input(component: Estimator, X: Matrix) -> Matrix:
-    """Return the CSR or dense ``X`` as the dense array that `skimpute.base` promises.
-
-    A class that sets ``_accepts_csr`` gets ``X`` as it is. The flag is not inherited, since a
-    user's subclass relies on the contract.
-    """
-    return X if "_accepts_csr" in vars(type(component)) else to_dense(X)
+    """Return ``X`` as the dense array that `skimpute.base` promises, unless CSR is accepted."""
+    return X if get_count_tags(component).accepts_csr else to_dense(X)
 
 
 def call_smoother(smoother: Estimator, X: Matrix) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from sklearn.base import clone
@@ -19,23 +19,13 @@ from skimpute.utils.component_checks import (
 )
 from skimpute.utils.conversion import to_csr
 from skimpute.utils.extmath import encode_one_hot
-from skimpute.utils.neighbors import find_nearest_neighbors
+from skimpute.utils.neighbors import find_nearest_neighbors, hash_rows
 from skimpute.utils.random import clone_with_seed
-from skimpute.utils.row_hashing import hash_rows
 from skimpute.utils.sparsefuncs import compute_row_totals
-from skimpute.utils.typing import CSR, Array, Estimator, Matrix
+from skimpute.utils.tags import get_count_tags
+from skimpute.utils.typing import Array, CellFeatures, Estimator, Matrix
 
 _N_CELLS, _N_GENES, _N_GROUPS = 90, 240, 3
-
-
-class _Cells(NamedTuple):
-    """The fields of `skimpute.base.CellFeatures`, which is in a higher layer."""
-
-    counts: CSR
-    totals: Array
-    points: Array
-    groups: Array
-    neighbors: Array
 
 
 def _make_counts() -> tuple[Array, Array]:
@@ -77,7 +67,7 @@ def _check_rows(
 
 
 def _check_partitioner(component: Estimator, counts: Array, logs: Array) -> None:
-    if not getattr(component, "_takes_counts", False):
+    if not get_count_tags(component).takes_counts:
         # An imputer renumbers these labels, and predicts by neighbours if there is no predict.
         if not (hasattr(component, "fit_predict") or hasattr(component, "predict")):
             raise TypeError(
@@ -140,7 +130,7 @@ def _check_candidate(component: Estimator, counts: Array, groups: Array) -> None
     neighbors = find_nearest_neighbors(
         points, points, max(component.n_neighbors, 1), (hashes, hashes)
     )[0]
-    cells = _Cells(to_csr(counts), compute_row_totals(counts), points, groups, neighbors)
+    cells = CellFeatures(to_csr(counts), compute_row_totals(counts), points, groups, neighbors)
 
     def fit() -> Estimator:
         fitted = clone_with_seed(component, 0)
@@ -151,7 +141,7 @@ def _check_candidate(component: Estimator, counts: Array, groups: Array) -> None
     _check_rows(
         component,
         fit,
-        lambda c, rows: call_candidate(c, _Cells(*(field[rows] for field in cells)), _N_GENES),
+        lambda c, rows: call_candidate(c, cells.take(rows), _N_GENES),
     )
 
 

@@ -129,7 +129,8 @@ def take_columns(X: Matrix, columns: Array) -> CSR:
     if not sp.issparse(X):
         return to_csr(X.take(columns, axis=1))
     if (np.diff(columns) > 0).all():
-        return X if len(columns) == X.shape[1] else drop_zeros(X, columns)
+        is_complete = 0 < len(columns) == X.shape[1] and columns[-1] == len(columns) - 1
+        return X if is_complete else drop_zeros(X, columns)
     # Going through CSC sorts each row's indices in linear time.
     return X[:, columns].tocsc().tocsr()
 

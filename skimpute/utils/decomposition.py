@@ -13,6 +13,7 @@ from skimpute.utils.sparsefuncs import (
     sparse_dense_matmul,
     sparse_transpose_matmul,
 )
+from skimpute.utils.state import register_state
 from skimpute.utils.typing import CSR, Array, Matrix
 
 #: Extra directions of the randomised decomposition; scikit-learn's default.
@@ -21,6 +22,16 @@ _N_OVERSAMPLES = 10
 _MAX_SPARSE_DENSITY = 0.25
 
 
+@register_state(
+    "pca_projection",
+    {
+        "genes": "genes",
+        "cap": "genes",
+        "loadings": "genes components",
+        "trend": "_ components",
+        "signal": "components",
+    },
+)
 class PCAProjection:
     """Leading principal components of chosen genes.
 

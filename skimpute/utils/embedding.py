@@ -6,11 +6,13 @@ from skimpute.utils.conversion import take_columns
 from skimpute.utils.decomposition import PCAProjection
 from skimpute.utils.extmath import safe_divide, select_top_indices
 from skimpute.utils.sparsefuncs import compute_gene_moments, compute_row_totals, scale_entries
+from skimpute.utils.state import register_state
 from skimpute.utils.typing import CSR, Array
 
 _MIN_GENES = 200
 
 
+@register_state("pearson_embedding", {"gene_scale": "_", "median_total": "", "projection": ""})
 class PearsonEmbedding:
     """Principal components of clipped Pearson residuals, shrunk by their fraction of signal.
 

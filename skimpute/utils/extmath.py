@@ -3,10 +3,12 @@
 from collections.abc import Callable
 
 import numpy as np
+import scipy.sparse as sp
 
 from skimpute.utils.conversion import to_dense
+from skimpute.utils.jit import compile_kernel
 from skimpute.utils.parallel import map_row_slices
-from skimpute.utils.typing import Array
+from skimpute.utils.typing import CSR, Array
 
 
 def safe_divide(numerator: Array | float, denominator: Array | float) -> Array:
@@ -18,6 +20,15 @@ def safe_divide(numerator: Array | float, denominator: Array | float) -> Array:
 def encode_one_hot(labels: Array, n_groups: int) -> Array:
     """Return the cells x groups indicator matrix of consecutive labels."""
     return (labels[:, None] == np.arange(n_groups)).astype(np.float64)
+
+
+def encode_sparse_one_hot(
+    labels: Array, n_groups: int | None = None, weight: Array | None = None
+) -> CSR:
+    """Return `encode_one_hot` as CSR, with each cell's ``weight`` in place of 1."""
+    values = np.ones(len(labels), np.float32) if weight is None else weight
+    shape = len(labels), n_groups or labels.max() + 1
+    return sp.csr_matrix((values, labels, np.arange(len(labels) + 1)), shape)
 
 
 def select_top_indices(scores: Array, limit: int) -> Array:
@@ -64,3 +75,22 @@ def build_depth_polynomial(totals: Array, reference: Array | None = None) -> Arr
     return np.vander(
         (depth - log_reference.mean()) / max(log_reference.std(), 0.01), 4, increasing=True
     )
+
+
+@compile_kernel(fastmath={"contract"})
+def _add_rows(table: Array, indices: Array, weights: Array, out: Array) -> None:
+    for i in range(len(out)):
+        row = out[i]
+        for k in range(indices.shape[1]):
+            values, weight = table[indices[i, k]], weights[i, k]
+            for j in range(len(row)):
+                row[j] += weight * values[j]
+
+
+def combine_rows(table: Array, indices: Array, weights: Array) -> Array:
+    """Return the sum over ``k`` of ``weights[:, k, None] * table[indices[:, k]]``, in float32."""
+    if indices.shape != weights.shape or not 0 <= indices.min() <= indices.max() < len(table):
+        raise ValueError(f"Expected one weight for each index, and indices below {len(table)}.")
+    out = np.zeros((len(indices), table.shape[1]), np.float32)
+    _add_rows(to_dense(table), np.ascontiguousarray(indices, np.int64), to_dense(weights), out)
+    return out

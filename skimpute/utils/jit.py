@@ -1,4 +1,4 @@
-"""The decorator of all numba kernels."""
+"""The decorator of all numba kernels, and the check that precedes their unchecked indexing."""
 
 import atexit
 import os
@@ -27,3 +27,9 @@ def compile_kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
             return numba.njit(cache=True, nogil=True, **options)(function)
 
     return decorate
+
+
+def check_sizes(*sizes: int) -> None:
+    """Raise unless the ``sizes`` of a kernel's arguments are equal."""
+    if len(set(sizes)) > 1:
+        raise ValueError(f"The input and the fitted arrays must have one size; got {sizes}.")

@@ -1,10 +1,38 @@
 """UMAP on precomputed neighbours."""
 
+import os
+import sys
+import threading
 import warnings
+from contextlib import suppress
 
+import numba
 import numpy as np
 
 from skimpute.utils.typing import Array
+
+
+class _ThreadingLayerGuard:
+    """Protects umap's parallel kernels from the two uses in which numba aborts the process.
+
+    The workqueue layer allows one calling thread, and GNU OpenMP does not survive a fork.
+    """
+
+    def __init__(self) -> None:
+        self.lock, self.is_forked_from_openmp = threading.Lock(), False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset_in_child)
+
+    def _reset_in_child(self) -> None:
+        self.lock = threading.Lock()
+        # threading_layer raises until a parallel kernel has run.
+        with suppress(ValueError):
+            self.is_forked_from_openmp = (
+                numba.threading_layer() == "omp" and sys.platform == "linux"
+            )
+
+
+_GUARD = _ThreadingLayerGuard()
 
 
 def compute_umap(
@@ -12,7 +40,12 @@ def compute_umap(
 ) -> Array:
     """Embed points, given the indices and distances of their neighbours (self first)."""
     indices, distances = neighbors
-    with warnings.catch_warnings():
+    if _GUARD.is_forked_from_openmp:
+        raise RuntimeError(
+            "UMAP cannot run in a forked child of a process that has used numba's OpenMP threads. "
+            "Use joblib, or multiprocessing.get_context('spawn')."
+        )
+    with _GUARD.lock, warnings.catch_warnings():
         # umap reports at import which optional packages it lacks, and at each fit that given
         # neighbours rule out its own transform.
         warnings.filterwarnings("ignore", category=ImportWarning)

@@ -1,12 +1,15 @@
-"""Exact nearest-neighbour search whose result does not depend on the chunk size."""
+"""Row lookup, independent of the chunk size: exact nearest neighbours, and content hashes."""
+
+from typing import NamedTuple
 
 import numpy as np
 from sklearn.utils import gen_batches
 
-from skimpute.utils.conversion import to_dense
-from skimpute.utils.jit import compile_kernel
-from skimpute.utils.parallel import map_in_threads
-from skimpute.utils.typing import Array
+from skimpute.utils.conversion import map_csr_rows, to_csr, to_dense
+from skimpute.utils.jit import check_sizes, compile_kernel
+from skimpute.utils.parallel import get_thread_count, map_in_threads
+from skimpute.utils.state import register_state
+from skimpute.utils.typing import CSR, Array, Matrix
 
 _QUERIES_PER_TASK = 512
 
@@ -61,6 +64,11 @@ def find_nearest_neighbors(
         np.zeros(len(queries), np.uint64),
         np.ones(len(reference), np.uint64),
     )
+    check_sizes(queries.shape[1], reference.shape[1])
+    check_sizes(len(queries), len(query_hashes))
+    check_sizes(len(reference), len(reference_hashes))
+    if min(k, len(reference)) < 1:
+        raise ValueError(f"Cannot search {k} neighbours among {len(reference)} points.")
     padding = ((0, 0), (0, -queries.shape[1] % 4))
     queries, reference = np.pad(queries, padding), np.pad(reference, padding)
     queries, transposed, k = to_dense(queries), to_dense(reference.T), min(k, len(reference))
@@ -68,8 +76,57 @@ def find_nearest_neighbors(
     def search_rows(rows: slice) -> tuple[Array, Array]:
         return _search_neighbors(queries[rows], transposed, reference_hashes, query_hashes[rows], k)
 
-    if n_jobs == 1:
+    if get_thread_count(n_jobs) == 1:
         return search_rows(slice(None))
     results = map_in_threads(search_rows, gen_batches(len(queries), _QUERIES_PER_TASK), n_jobs)
     indices, distances = map(np.vstack, zip(*results, strict=True))
     return indices, distances
+
+
+@compile_kernel()
+def _hash_rows(bits: Array, indices: Array, indptr: Array) -> Array:
+    out = np.zeros(len(indptr) - 1, np.uint64)
+    for i in range(len(out)):
+        total = np.uint64(0)
+        for entry in range(np.uint64(indptr[i]), np.uint64(indptr[i + 1])):
+            z = (np.uint64(indices[entry]) << np.uint64(32)) | np.uint64(bits[entry])
+            z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+            z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+            total += z ^ (z >> np.uint64(31))
+        out[i] = total
+    return out
+
+
+def hash_rows(X: Matrix) -> Array:
+    """Return a 64-bit number per row, equal for rows whose float32 values are equal."""
+    X = to_csr(X)
+    bits = np.ascontiguousarray(X.data).view(np.uint32)
+    return np.concatenate(map_csr_rows(lambda _, indptr: _hash_rows(bits, X.indices, indptr), X))
+
+
+def lookup_row_hashes(known_hashes: Array, queries: Array) -> Array:
+    """Return the index of each query among the known hashes, or -1."""
+    order = np.argsort(known_hashes, kind="stable")
+    indices = order[
+        np.minimum(np.searchsorted(known_hashes[order], queries), len(known_hashes) - 1)
+    ]
+    return np.where(known_hashes[indices] == queries, indices, -1)
+
+
+@register_state(
+    "neighbor_index",
+    {"points": "rows _", "hashes": "rows"},
+    reveals=lambda index: (
+        "" if index.hashes is None else "the coordinates and counts of single cells"
+    ),
+)
+class NeighborIndex(NamedTuple):
+    """Reference points. Those of single cells have ``hashes``, so that no cell finds itself."""
+
+    points: Array
+    hashes: Array | None = None
+
+    def search(self, points: Array, counts: CSR, k: int) -> tuple[Array, Array]:
+        """Return the result of `find_nearest_neighbors` for cells with these ``counts``."""
+        exclude = None if self.hashes is None else (hash_rows(counts), self.hashes)
+        return find_nearest_neighbors(points, self.points, k, exclude, None)

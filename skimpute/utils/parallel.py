@@ -1,5 +1,6 @@
 """An ordered thread map with back-pressure, and the BLAS thread limit that it needs."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -37,6 +38,7 @@ class _BlasLimiter:
         self._exit_stack = ExitStack()
         self._user_count = 0
         self._original_threads = 1
+        self._cpu_count = cpu_count()
 
     def get_original_threads(self) -> int:
         """Return the BLAS thread count that applies without this limit."""
@@ -44,7 +46,12 @@ class _BlasLimiter:
             return self._original_threads if self._user_count else self._query_threads()
 
     def _query_threads(self) -> int:
-        return int(min([cpu_count(), *(info["num_threads"] for info in self._controller.info())]))
+        limits = [info["num_threads"] for info in self._controller.info()]
+        if not limits:
+            # threadpoolctl cannot see Apple's Accelerate. joblib sets this variable in its workers.
+            variable = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+            limits = [max(int(variable), 1)] if variable.isdigit() else []
+        return int(min([self._cpu_count, *limits]))
 
     @contextmanager
     def limit(self) -> Iterator[None]:
@@ -100,13 +107,14 @@ def map_in_threads(
     pending: deque[Future[T]] = deque()
 
     def call_serially(item: S) -> T:
-        with set_default_n_jobs(1):
+        # The limit is not held across a yield, where a consumer's exception would keep it.
+        with limit_blas_threads(), set_default_n_jobs(1):
             return function(item)
 
-    with limit_blas_threads(), ThreadPoolExecutor(thread_count, "skimpute") as pool:
-        if thread_count == 1:
-            yield from map(call_serially, items)
-            return
+    if thread_count == 1:
+        yield from map(call_serially, items)
+        return
+    with ThreadPoolExecutor(thread_count, "skimpute") as pool:
         for item in items:
             pending.append(pool.submit(call_serially, item))
             if len(pending) > max(thread_count, max_pending):

@@ -20,8 +20,6 @@ from skimpute.utils.typing import CSR, Array
 _UNIFORM_FRACTION = 0.75
 _MAX_STRATA = 64
 _MAX_PILOT_CELLS = 4500
-#: Cells that each batch has in the sample, unless it is smaller or the sample is too small.
-_MIN_BATCH_CELLS = 10
 
 
 class Sample(NamedTuple):
@@ -44,7 +42,7 @@ def draw_sample(
     A uniform pilot sample defines strata. Every cell is put in one, and small strata are
     sampled more densely. Each cell has one random priority, so neither the chunk size nor
     the presence of empty cells changes the choice. Cells with less than ``min_depth`` times
-    the median total of their batch are left out. Each of the ``batches`` is represented.
+    the median total of their batch are left out.
     """
     totals = matrix.summarize().totals
     if not totals.any():
@@ -69,7 +67,6 @@ def draw_sample(
     by_stratum = np.argsort(strata, kind="stable")
     rank = np.arange(len(permutation)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     selected = by_stratum[rank < np.repeat(quotas, sizes)]
-    selected = _cover_batches(selected, batches[permutation], strata)
     selected = selected[np.argsort(permutation[selected])]
     weight = safe_divide(sizes, np.bincount(strata[selected], minlength=len(sizes)))[
         strata[selected]
@@ -132,21 +129,6 @@ def sample_unbiased_mask(weight: Array, rng: np.random.Generator) -> Array:
 def sample_indices(n_items: int, max_size: int, rng: np.random.Generator) -> Array:
     """Return the sorted indices of all ``n_items`` items, or of ``max_size`` random ones."""
     return np.sort(rng.permutation(n_items)[:max_size])
-
-
-def _cover_batches(selected: Array, batches: Array, strata: Array) -> Array:
-    """Add cells of under-represented ``batches``, in place of cells of the largest strata."""
-    is_selected = np.zeros(len(batches), bool)
-    is_selected[selected] = True
-    minimum = min(_MIN_BATCH_CELLS, max(len(selected) // (2 * len(np.unique(batches))), 1))
-    order = np.argsort(~is_selected, kind="stable")
-    is_required = np.zeros(len(batches), bool)
-    is_required[order] = pd.Series(order).groupby(batches[order]).cumcount() < minimum
-    rank = pd.Series(selected).groupby(strata[selected]).cumcount().to_numpy()
-    optional = selected[np.argsort(rank, kind="stable")]
-    return np.concatenate([np.flatnonzero(is_required), optional[~is_required[optional]]])[
-        : len(selected)
-    ]
 
 
 def select_spaced_indices(n_items: int, max_size: int) -> Array:

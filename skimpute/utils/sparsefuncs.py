@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from skimpute.utils.conversion import map_csr_rows, replace_data
-from skimpute.utils.jit import compile_kernel
+from skimpute.utils.jit import check_sizes, compile_kernel
 from skimpute.utils.simd import add_scaled_row, allocate_rows, pad_rows
 from skimpute.utils.typing import CSR, Array, Matrix
 
@@ -62,6 +62,8 @@ def compute_gene_moments(
     n_cells, n_genes = X.shape
     weight = np.ones(n_cells) if weight is None else weight
     cap = np.full(n_genes, np.inf) if cap is None else cap
+    check_sizes(n_cells, len(weight))
+    check_sizes(n_genes, len(cap))
     sums = map_csr_rows(
         lambda rows, indptr: _sum_columns(X.data, X.indices, indptr, weight[rows], cap), X
     )
@@ -82,6 +84,7 @@ def _matmul_csr(data: Array, indices: Array, indptr: Array, right: Array, out: A
 
 def sparse_dense_matmul(X: CSR, right: Array) -> Array:
     """Return ``X @ right`` in float32; vectorised, and several times faster than SciPy's."""
+    check_sizes(X.shape[1], len(right))
     padded, out = pad_rows(right), allocate_rows(X.shape[0], right.shape[1])
     map_csr_rows(lambda rows, indptr: _matmul_csr(X.data, X.indices, indptr, padded, out[rows]), X)
     return out[:, : right.shape[1]]
@@ -97,8 +100,8 @@ def _sum_groups(data: Array, indices: Array, indptr: Array, labels: Array, out: 
 
 def compute_group_sums(X: CSR, labels: Array, n_groups: int) -> Array:
     """Return the groups x genes sums of the rows of ``X``; ``labels`` are below ``n_groups``."""
-    if len(labels) != X.shape[0]:
-        raise ValueError(f"There are {len(labels)} labels for {X.shape[0]} cells.")
+    if len(labels) != X.shape[0] or labels.max(initial=0) >= n_groups:
+        raise ValueError(f"Expected {X.shape[0]} labels below {n_groups}, one for each cell.")
     out = np.zeros((n_groups, X.shape[1]))
     _sum_groups(X.data, X.indices, X.indptr, labels.astype(np.int64), out)
     return out
@@ -121,6 +124,8 @@ def _scale_entries(
 
 def scale_entries(X: CSR, row_factors: Array, column_factors: Array) -> CSR:
     """Multiply each entry by the factors of its row and of its column, into a new matrix."""
+    check_sizes(X.shape[0], len(row_factors))
+    check_sizes(X.shape[1], len(column_factors))
     row_factors, data = _cast_factors(row_factors, X.dtype), np.empty_like(X.data)
     column_factors = _cast_factors(column_factors, X.dtype)
     map_csr_rows(
@@ -172,6 +177,7 @@ def _matmul_transposed_csr(
 
 def sparse_transpose_matmul(X: CSR, right: Array) -> Array:
     """Return ``X.T @ right`` in float32, without converting ``X`` to CSC."""
+    check_sizes(X.shape[0], len(right))
     padded = pad_rows(right)
 
     def multiply_rows(rows: slice, indptr: Array) -> Array:
@@ -191,6 +197,7 @@ def _clear_entries(indices: Array, indptr: Array, mask: Array) -> None:
 
 def mask_zeros(X: CSR, genes: Array) -> Array:
     """Return the dense mask of the zeros of a canonical ``X``, in the genes of a boolean mask."""
+    check_sizes(X.shape[1], len(genes))
     mask = np.tile(genes, (X.shape[0], 1))
     _clear_entries(X.indices, X.indptr, mask)
     return mask

@@ -69,6 +69,8 @@ def stack_rows(
 
 def overwrite_entries(default: CSR, rows: Array, columns: Array, values: Matrix) -> Matrix:
     """Return ``default`` with ``values`` at the sorted ``rows``, and at ``columns``."""
+    if len(rows) == 0:
+        return default if sp.issparse(values) else to_dense(default)
     if values.shape == default.shape and (np.diff(columns) > 0).all():
         return values
     if not sp.issparse(values):
@@ -83,3 +85,13 @@ def overwrite_entries(default: CSR, rows: Array, columns: Array, values: Matrix)
     placed.sort_indices()
     # A sparse result stores every entry that is non-zero in the input.
     return default - default.multiply(placed != 0) + placed
+
+
+def scatter_rows(
+    arrays: dict[str, Array], n_rows: int, rows: Array, values: dict[str, Array]
+) -> None:
+    """Set the ``rows`` of each of the ``arrays``; a new one starts as ``n_rows`` rows of zeros."""
+    for name, array in values.items():
+        if name not in arrays:
+            arrays[name] = np.zeros((n_rows, *array.shape[1:]), array.dtype)
+        arrays[name][rows] = array

@@ -1,15 +1,47 @@
-"""Type aliases used across the package."""
+"""Types that all packages share."""
 
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+import pandas as pd
+import scipy.sparse as sp
 from numpy.typing import NDArray
+from sklearn.base import BaseEstimator
 
 Array: TypeAlias = NDArray[Any]
-#: A SciPy CSR matrix with sorted indices, no duplicates and no stored zeros.
-CSR: TypeAlias = Any
-#: A NumPy array, a SciPy sparse matrix or a data frame, cells x genes.
-Matrix: TypeAlias = Any
-#: A scikit-learn estimator; where a slot takes one, also ``None`` or ``"passthrough"``.
-Estimator: TypeAlias = Any
+#: With sorted indices, no duplicates and no stored zeros.
+CSR: TypeAlias = sp.csr_matrix
+#: Cells x genes.
+Matrix: TypeAlias = Array | sp.spmatrix | sp.sparray | pd.DataFrame
+Estimator: TypeAlias = BaseEstimator
+#: The value of a component parameter; ``None`` is the default component.
+Slot: TypeAlias = BaseEstimator | Literal["passthrough"] | None
 Seed: TypeAlias = int | np.random.RandomState | None
+
+
+class CellFeatures(NamedTuple):
+    """Per-cell data that `StackingDenoiser` computes once for all candidates.
+
+    Attributes
+    ----------
+    counts : float32 CSR matrix of shape (n_cells, n_genes)
+    totals : ndarray of shape (n_cells,)
+        The row sums of ``counts``.
+    points : ndarray of shape (n_cells, n_components)
+        Embedding coordinates, with norm below 1.
+    groups : ndarray of shape (n_cells,)
+        Coarse group labels.
+    neighbors : ndarray of shape (n_cells, n_neighbors)
+        Row indices of the nearest training cells, nearest first and never the cell itself.
+        The index is -1 where there are too few training cells.
+    """
+
+    counts: CSR
+    totals: Array
+    points: Array
+    groups: Array
+    neighbors: Array
+
+    def take(self, rows: slice | Array) -> "CellFeatures":
+        """Return the features of the selected rows."""
+        return CellFeatures(*(field[rows] for field in self))

@@ -1,11 +1,12 @@
 """Validation of counts and parameters, with errors that name the cause."""
 
+from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from sklearn.utils import Tags, check_array, check_scalar
+from sklearn.utils import check_array, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skimpute.utils.conversion import to_csr, to_dense
@@ -22,18 +23,6 @@ class NotCountsError(ValueError):
     def finding(self) -> str:
         """The first sentence of the message: what was found, without the advice."""
         return str(self).partition(". ")[0]
-
-
-class CountsInputMixin:
-    """Sets the scikit-learn tags for non-negative input, sparse or dense."""
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()  # type: ignore[misc]
-        tags.input_tags.sparse = True
-        tags.input_tags.positive_only = True
-        if tags.transformer_tags is not None:
-            tags.transformer_tags.preserves_dtype = ["float32"]
-        return tags
 
 
 def check_values(X: Matrix, cells: Array | range | None = None) -> None:
@@ -157,3 +146,36 @@ def check_imputed(X: Matrix) -> Matrix:
     X = to_csr(X) if sp.issparse(X) else to_dense(X)
     check_values(X)
     return X
+
+
+def resolve_gene_indices(name: str, genes: Any, n_genes: int, names: Any = None) -> Array:
+    """Convert gene indices or names to distinct indices, in the given order.
+
+    A duplicated name selects all of its columns.
+    """
+    lookup: dict[str, list[int]] = {}
+    for index, known in enumerate(() if names is None else names):
+        lookup.setdefault(known, []).append(index)
+    indices: list[int] = []
+    for gene in [genes] if isinstance(genes, str | Integral) else genes:
+        if isinstance(gene, str):
+            if gene not in lookup:
+                raise ValueError(f"{name}: gene {gene!r} not found; {_suggest_gene(gene, lookup)}.")
+            indices += lookup[gene]
+        elif isinstance(gene, bool) or not isinstance(gene, Integral):
+            raise ParameterTypeError(f"{name} takes gene indices or names, not {gene!r}.")
+        elif not 0 <= int(gene) < n_genes:
+            raise ValueError(f"{name}: index {gene} is outside the {n_genes} genes.")
+        else:
+            indices.append(int(gene))
+    return np.array(list(dict.fromkeys(indices)), dtype=np.intp)
+
+
+def _suggest_gene(gene: str, known: dict[str, list[int]]) -> str:
+    if not known:
+        return "X has no gene names, so give indices"
+    folded = {str(name).lower(): name for name in known}
+    matches = get_close_matches(gene.lower(), folded, n=1)
+    if matches:
+        return f"did you mean {folded[matches[0]]!r}"
+    return f"the genes have names like {next(iter(known))!r}"

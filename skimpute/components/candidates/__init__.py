@@ -2,10 +2,9 @@
 
 from skimpute.components.candidates._linear import LinearLowRank
 from skimpute.components.candidates._low_rank import PoissonLowRank
+from skimpute.components.candidates._metacells import share_results
 from skimpute.components.candidates._neighbors import NeighborPool
-from skimpute.components.candidates._own import OwnCounts
-from skimpute.components.candidates._pooled import GroupProfile as GroupProfile
-from skimpute.components.candidates._pooled import PooledProfile as PooledProfile
-from skimpute.components.candidates._smoother import SmootherCandidate as SmootherCandidate
+from skimpute.components.candidates._profiles import GroupProfile, OwnCounts, PooledProfile
+from skimpute.components.candidates._smoother import SmootherCandidate
 
 __all__ = ["LinearLowRank", "NeighborPool", "OwnCounts", "PoissonLowRank"]

@@ -1,15 +1,19 @@
 """A Poisson low-rank model: each cell is a mixture of a few gene factors."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Self
 
 import numpy as np
-import scipy.sparse as sp
 from scipy.spatial.distance import cdist
 from sklearn.utils import gen_batches
 
 from skimpute.base import BaseCandidate, CellFeatures
+from skimpute.components.candidates._metacells import (
+    KERNEL_PRECISION,
+    compute_once,
+    find_metacells,
+    weigh_metacells,
+)
 from skimpute.utils import (
     VECTOR_SIZE,
     Array,
@@ -17,28 +21,28 @@ from skimpute.utils import (
     add_scaled_row,
     allocate_rows,
     check_number,
+    check_sizes,
+    combine_rows,
     compile_kernel,
+    compute_centroids,
     compute_pooled_profile,
     dot_rows,
     draw_seed,
-    find_centroids,
+    find_pools,
     make_rng,
     map_in_threads,
     pad_rows,
+    register_state,
     safe_divide,
-    sparse_dense_matmul,
     to_dense,
 )
 
 #: Pseudo-molecules of the pooled profile per factor, which regularise its rare genes.
 _FACTOR_PRIOR = 500.0
-#: Pseudo-molecules per cell, distributed as its initial loadings.
-_LOADING_PRIOR = 3.0
-_TRANSFORM_ROUNDS = 3
 #: An EM round is split into this many tasks, whatever the thread count, so that sums are equal.
 _N_EM_TASKS, _MIN_TASK_ROWS = 4, 500
-#: Decay of the initial loadings with squared distance in the embedding, whose radius is 1.
-_KERNEL_PRECISION = 8.0
+#: The metacells that one step of the diffusion reaches.
+_N_STEP_METACELLS = 3
 
 
 @compile_kernel(error_model="numpy")
@@ -75,27 +79,26 @@ def _run_em_round(
                 add_scaled_row(gene_numerator, gene, loadings, i, ratio)
 
 
-def _initialize_loadings(points: Array, centroids: Array) -> Array:
-    squares = cdist(points, centroids, "sqeuclidean")
-    kernel = np.exp(-_KERNEL_PRECISION * (squares - squares.min(axis=1, keepdims=True))) + 0.01
-    return to_dense(kernel / kernel.sum(axis=1, keepdims=True))
-
-
-def _update_loadings(
-    X: tuple[Array, Array, Array],
-    loadings: Array,
-    initial: Array,
-    factors: Array,
-    gene_numerator: Array,
-) -> Array:
-    """Return the loadings after one round; ``factors`` and ``gene_numerator`` are padded."""
-    numerator = allocate_rows(*loadings.shape)
-    vectors = (0,) * (factors.shape[1] // VECTOR_SIZE)
-    _run_em_round(X, pad_rows(loadings), factors, numerator, gene_numerator, vectors)
-    molecules = numerator[:, : loadings.shape[1]] * loadings + np.float32(_LOADING_PRIOR) * initial
-    return to_dense(safe_divide(molecules, molecules.sum(axis=1, keepdims=True)))
-
-
+@register_state(
+    "poisson_low_rank",
+    {
+        "programmes_": "_ factors",
+        "_centroids": "factors _",
+        "_output_factors": "factors _",
+        "_diffused": "_ factors",
+    }
+    | dict.fromkeys(
+        [
+            "_index",
+            "_precision",
+            "_n_metacells",
+            "_loading_precision",
+            "_loading_prior",
+            "_n_transform_rounds",
+        ],
+        "",
+    ),
+)
 class PoissonLowRank(BaseCandidate):
     """A candidate for `StackingDenoiser`: a non-negative factorisation under Poisson noise.
 
@@ -108,9 +111,9 @@ class PoissonLowRank(BaseCandidate):
     n_components : int, default=32
     n_rounds : int, default=10
     n_steps : int, default=0
-        Above 0, a cell takes the loadings of other cells instead, averaged over a walk of so many
-        steps on the 15-neighbour graph. That smooths within a cell type and preserves its
-        boundaries.
+        Above 0, a cell takes the mean loadings of its 12 nearest metacells instead. A metacell is a
+        cluster of at least 10 fitted cells, whose loadings are first averaged over ``n_steps - 1``
+        steps between them and their nearest metacells. That smooths within a cell type.
     random_state : int, RandomState or None, default=None
 
     Attributes
@@ -125,6 +128,13 @@ class PoissonLowRank(BaseCandidate):
     PoissonLowRank(n_components=8)
     """
 
+    #: Pseudo-molecules per cell, distributed as its initial loadings.
+    _loading_prior = 3.0
+    #: Decay of the initial loadings with squared distance in the embedding, whose radius is 1.
+    _loading_precision = 8.0
+    _n_transform_rounds = 3
+    _n_metacells, _precision = 12, KERNEL_PRECISION
+
     def __init__(
         self,
         n_components: int = 32,
@@ -138,52 +148,64 @@ class PoissonLowRank(BaseCandidate):
         self.n_steps = n_steps
         self.random_state = random_state
 
-    @property
-    def n_neighbors(self) -> int:  # type: ignore[override]
-        """How many of each cell's neighbours the candidate reads."""
-        return 15 if self.n_steps else 0
-
     def learn(self, cells: CellFeatures, weight: Array, columns: Array) -> Self:
         """Fit the factors, or refine them if they have been fitted before."""
-        self._learn_after([], cells, weight, columns)
-        return self
-
-    def _learn_after(
-        self, learned: Sequence[BaseCandidate], cells: CellFeatures, weight: Array, columns: Array
-    ) -> None:
         check_number("n_components", self.n_components, 1)
         check_number("n_rounds", self.n_rounds, 1)
         check_number("n_steps", self.n_steps, 0)
-        sizes = self.n_components, self.n_rounds
-        equal = [
-            c
-            for c in learned
-            if type(c) is PoissonLowRank and (c.n_components, c.n_rounds) == sizes
-        ]
-        self._centroids, self.programmes_, self._loadings = (
-            equal[0]._get_factorization() if equal else self._factorize(cells, weight)
+        self._centroids, self.programmes_, self._loadings = compute_once(
+            cells,
+            (type(self), self.n_components, self.n_rounds),
+            partial(self._factorize, cells, weight),
         )
         self._output_factors = to_dense(self.programmes_[columns].T)
-        self._diffused = self._loadings
-        for _ in range(self.n_steps - 1):
-            self._diffused = self._average_neighbors(cells)
+        if self.n_steps:
+            labels, self._index = find_metacells(cells)
+            self._diffused = compute_centroids(self._loadings, labels)
+            neighbors, weights = self._weigh_metacells(cells, _N_STEP_METACELLS)
+            for _ in range(self.n_steps - 1):
+                loadings = combine_rows(self._diffused, neighbors, weights)
+                self._diffused = compute_centroids(loadings, labels)
+        return self
 
-    def _get_factorization(self) -> tuple[Array, Array, Array]:
-        return self._centroids, self.programmes_, self._loadings
+    def _initialize_loadings(self, points: Array, centroids: Array) -> Array:
+        squares = cdist(points, centroids, "sqeuclidean")
+        squares -= squares.min(axis=1, keepdims=True)
+        kernel = np.exp(-self._loading_precision * squares) + 0.01
+        return to_dense(kernel / kernel.sum(axis=1, keepdims=True))
+
+    def _update_loadings(
+        self,
+        X: tuple[Array, Array, Array],
+        loadings: Array,
+        initial: Array,
+        factors: Array,
+        gene_numerator: Array,
+    ) -> Array:
+        """Return the loadings after one round; ``factors`` and ``gene_numerator`` are padded."""
+        numerator = allocate_rows(*loadings.shape)
+        vectors = (0,) * (factors.shape[1] // VECTOR_SIZE)
+        _run_em_round(X, pad_rows(loadings), factors, numerator, gene_numerator, vectors)
+        molecules = numerator[:, : loadings.shape[1]] * loadings
+        molecules += np.float32(self._loading_prior) * initial
+        return to_dense(safe_divide(molecules, molecules.sum(axis=1, keepdims=True)))
 
     def _factorize(self, cells: CellFeatures, weight: Array) -> tuple[Array, Array, Array]:
         """Return the centroids, factors and loadings, starting from any earlier ones."""
         pooled = compute_pooled_profile(cells.counts, weight)[:, None]
-        is_refit = hasattr(self, "programmes_")
+        is_refit = (
+            hasattr(self, "_loadings")
+            and (len(self._loadings), len(self.programmes_)) == cells.counts.shape
+        )
         if is_refit:
-            centroids, factors, loadings = self._get_factorization()
-            initial = _initialize_loadings(cells.points, centroids)
+            centroids, factors, loadings = self._centroids, self.programmes_, self._loadings
+            initial = self._initialize_loadings(cells.points, centroids)
         else:
-            centroids = find_centroids(
-                cells.points, self.n_components, draw_seed(make_rng(self.random_state))
-            )
+            seed = draw_seed(make_rng(self.random_state))
+            labels = find_pools(cells.points, self.n_components, seed)
+            centroids = compute_centroids(cells.points, labels)
             factors = to_dense(np.repeat(pooled, len(centroids), axis=1))
-            loadings = initial = _initialize_loadings(cells.points, centroids)
+            loadings = initial = self._initialize_loadings(cells.points, centroids)
         slices = list(
             gen_batches(len(initial), max(-(-len(initial) // _N_EM_TASKS), _MIN_TASK_ROWS))
         )
@@ -191,7 +213,7 @@ class PoissonLowRank(BaseCandidate):
         def update_rows(padded_factors: Array, rows: slice) -> tuple[Array, Array]:
             numerator, X = allocate_rows(*factors.shape), cells.counts
             arrays = X.data, X.indices, X.indptr[rows.start : rows.stop + 1]
-            updated = _update_loadings(
+            updated = self._update_loadings(
                 arrays, loadings[rows], initial[rows], padded_factors, numerator
             )
             return updated, numerator[:, : factors.shape[1]]
@@ -205,23 +227,21 @@ class PoissonLowRank(BaseCandidate):
             loadings, factors = np.vstack(parts), molecules / molecules.sum(axis=0)
         return centroids, factors, loadings
 
-    def _average_neighbors(self, cells: CellFeatures) -> Array:
-        neighbors = cells.neighbors[:, : self.n_neighbors]
-        is_valid = neighbors >= 0
-        indptr = np.concatenate([[0], np.cumsum(sizes := is_valid.sum(axis=1))])
-        weights = np.repeat(to_dense(safe_divide(1, sizes)), sizes)
-        graph = sp.csr_matrix(
-            (weights, neighbors[is_valid], indptr), (len(sizes), len(self._diffused))
-        )
-        return to_dense(sparse_dense_matmul(graph, self._diffused))
+    def _weigh_metacells(self, cells: CellFeatures, n_metacells: int) -> tuple[Array, Array]:
+        neighbors, weights = weigh_metacells(self._index, cells, n_metacells, self._precision)
+        return neighbors, safe_divide(weights, weights.sum(axis=1, keepdims=True))
 
     def shares(self, cells: CellFeatures) -> Array:
         """Return the gene fractions of each cell's mixture of factors."""
         if self.n_steps:
-            return np.asarray(self._average_neighbors(cells) @ self._output_factors)
-        cell_loadings = initial = _initialize_loadings(cells.points, self._centroids)
+            loadings = combine_rows(
+                self._diffused, *self._weigh_metacells(cells, self._n_metacells)
+            )
+            return np.asarray(loadings @ self._output_factors)
+        check_sizes(cells.counts.shape[1], len(self.programmes_))
+        loadings = initial = self._initialize_loadings(cells.points, self._centroids)
         arrays = cells.counts.data, cells.counts.indices, cells.counts.indptr
         factors = pad_rows(self.programmes_)
-        for _ in range(_TRANSFORM_ROUNDS):
-            cell_loadings = _update_loadings(arrays, cell_loadings, initial, factors, factors[:0])
-        return np.asarray(cell_loadings @ self._output_factors)
+        for _ in range(self._n_transform_rounds):
+            loadings = self._update_loadings(arrays, loadings, initial, factors, factors[:0])
+        return np.asarray(loadings @ self._output_factors)

@@ -1,44 +1,53 @@
-"""Counts pooled over a cell's neighbours."""
+"""Counts pooled over a cell's nearest metacells."""
 
 from typing import Self
 
 import numpy as np
 
-from skimpute.base import BaseCandidate, CellFeatures
-from skimpute.utils import Array, check_number, compile_kernel, safe_divide, take_columns
-
-#: The neighbour of this rank weighs half as much as the nearest.
-_HALF_WEIGHT_RANK = 10
-
-
-@compile_kernel()
-def _pool_neighbors(
-    data: Array, indices: Array, indptr: Array, neighbors: Array, weights: Array, out: Array
-) -> None:
-    for i in range(len(out)):
-        row = out[i]
-        for k in range(neighbors.shape[1]):
-            cell, weight = neighbors[i, k], weights[i, k]
-            if cell >= 0:
-                values = data[indptr[cell] : indptr[cell + 1]]
-                genes = indices[indptr[cell] : indptr[cell + 1]]
-                for entry in range(len(values)):
-                    row[genes[entry]] += weight * values[entry]
+from skimpute.base import BaseCandidate
+from skimpute.components.candidates._metacells import (
+    KERNEL_PRECISION,
+    find_metacells,
+    weigh_metacells,
+)
+from skimpute.utils import (
+    Array,
+    CellFeatures,
+    CountTags,
+    check_number,
+    combine_rows,
+    compute_group_sums,
+    register_state,
+    safe_divide,
+    take_columns,
+    to_dense,
+)
 
 
+@register_state(
+    "neighbor_pool",
+    {
+        "counts_": "metacells _",
+        "totals_": "metacells",
+        "_index": "",
+        "_precision": "",
+        "_half_weight_rank": "",
+    },
+)
 class NeighborPool(BaseCandidate):
-    """A candidate for `StackingDenoiser`: the counts of a cell's nearest fitted cells, pooled.
+    """A candidate for `StackingDenoiser`: the counts of a cell's nearest metacells, pooled.
 
-    Nearer neighbours weigh more, and a cell is never its own neighbour.
+    A metacell is a cluster of at least 10 similar fitted cells. Nearer ones weigh more.
 
     Parameters
     ----------
-    n_neighbors : int, default=24
+    n_neighbors : int, default=6
+        The number of metacells.
 
     Attributes
     ----------
-    counts_ : CSR matrix
-        The fitted cells.
+    counts_ : ndarray of shape (n_metacells, n_genes)
+        The summed counts of each metacell.
 
     Examples
     --------
@@ -47,24 +56,30 @@ class NeighborPool(BaseCandidate):
     5
     """
 
-    def __init__(self, n_neighbors: int = 24) -> None:
+    _precision = KERNEL_PRECISION
+    #: The metacell of this rank weighs half as much as the nearest, at an equal distance.
+    _half_weight_rank = 10
+
+    def __init__(self, n_neighbors: int = 6) -> None:
         self.n_neighbors = n_neighbors
 
+    def __sklearn_tags__(self) -> CountTags:
+        tags = super().__sklearn_tags__()
+        tags.n_cell_neighbors = 0
+        return tags
+
     def learn(self, cells: CellFeatures, weight: Array, columns: Array) -> Self:
-        """Keep the fitted cells' counts of the genes in ``columns``."""
+        """Sum the counts of the genes in ``columns`` by metacell."""
         check_number("n_neighbors", self.n_neighbors, 1)
-        self.counts_, self.totals_ = take_columns(cells.counts, columns), cells.totals
+        labels, self._index = find_metacells(cells)
+        self.totals_ = np.bincount(labels, cells.totals)
+        counts = take_columns(cells.counts, columns)
+        self.counts_ = to_dense(compute_group_sums(counts, labels, len(self.totals_)))
         return self
 
     def shares(self, cells: CellFeatures) -> Array:
-        """Return each gene's fraction of the neighbours' molecules."""
-        neighbors = np.ascontiguousarray(cells.neighbors[:, : self.n_neighbors])
-        ranks = np.arange(neighbors.shape[1])
-        weights = (neighbors >= 0) / (1 + ranks / _HALF_WEIGHT_RANK)
+        """Return each gene's fraction of the metacells' molecules."""
+        neighbors, weights = weigh_metacells(self._index, cells, self.n_neighbors, self._precision)
+        weights = weights / (1 + np.arange(weights.shape[1]) / self._half_weight_rank)
         pooled = (weights * self.totals_[neighbors]).sum(axis=1, keepdims=True)
-        weights = safe_divide(weights, pooled).astype(np.float32)
-        out = np.zeros((len(neighbors), self.counts_.shape[1]), np.float32)
-        # Unsigned indices spare numba a check for negative ones in the inner loop.
-        indices = self.counts_.indices.astype(np.int32, copy=False).view(np.uint32)
-        _pool_neighbors(self.counts_.data, indices, self.counts_.indptr, neighbors, weights, out)
-        return out
+        return combine_rows(self.counts_, neighbors, safe_divide(weights, pooled))

@@ -12,12 +12,14 @@ from skimpute.utils import (
     Estimator,
     call_smoother,
     compute_row_totals,
+    register_state,
     safe_divide,
     scale_rows,
     to_dense,
 )
 
 
+@register_state("smoother_candidate", {"target_sum_": "", "smoother_": "", "columns_": "_"})
 class SmootherCandidate(BaseCandidate):
     """Gives a smoother dense log-normalised values, and turns its result into gene fractions.
 

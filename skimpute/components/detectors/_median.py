@@ -2,11 +2,22 @@
 
 import numpy as np
 
-from skimpute.components.detectors._gene_mask import GeneMaskDetector
+from skimpute.components.detectors._gene_mask import GENE_MASK_FIELDS, GeneMaskDetector
 from skimpute.preprocessing import log_normalize
-from skimpute.utils import CSR, Array, check_number, compute_gene_moments, safe_divide
+from skimpute.utils import (
+    CSR,
+    Array,
+    CountTags,
+    check_number,
+    compute_gene_moments,
+    register_state,
+    safe_divide,
+)
 
 
+@register_state(
+    "median_detector", GENE_MASK_FIELDS | {"zero_share_": "genes", "variation_": "genes"}
+)
 class MedianDropoutDetector(GeneMaskDetector):
     """Call the zeros of a group's steadily expressed genes dropouts.
 
@@ -37,12 +48,15 @@ class MedianDropoutDetector(GeneMaskDetector):
     array([ True, False, False])
     """
 
-    _accepts_csr = True
-
     def __init__(self, quantile: float = 0.5) -> None:
         self.quantile = quantile
 
-    def _check_parameters(self) -> None:
+    def __sklearn_tags__(self) -> CountTags:
+        tags = super().__sklearn_tags__()
+        tags.accepts_csr = type(self) is MedianDropoutDetector
+        return tags
+
+    def check_parameters(self) -> None:
         check_number("quantile", self.quantile, 0, 1, integer=False)
 
     def _flag_genes(self, X: CSR) -> Array:

@@ -2,21 +2,29 @@
 
 import numpy as np
 
-from skimpute.components.detectors._gene_mask import GeneMaskDetector
+from skimpute.components.detectors._gene_mask import GENE_MASK_FIELDS, GeneMaskDetector
 from skimpute.components.detectors._zinb_em import fit_zinb
 from skimpute.utils import (
     CSR,
     Array,
+    CountTags,
     Matrix,
     check_input,
     check_number,
     compute_gene_moments,
     compute_row_totals,
+    register_state,
     safe_divide,
     to_dense,
 )
 
 
+@register_state(
+    "zinb_detector",
+    GENE_MASK_FIELDS
+    | dict.fromkeys(["pi_", "mean_", "size_", "probability_"], "genes")
+    | {"mean_total_": "", "threshold_": ""},
+)
 class ZINBDropoutDetector(GeneMaskDetector):
     """Find dropouts with a zero-inflated negative binomial for each gene.
 
@@ -51,8 +59,6 @@ class ZINBDropoutDetector(GeneMaskDetector):
     array([[ True, False]])
     """
 
-    _accepts_csr = True
-
     def __init__(
         self, quantile: float = 0.2, *, augment: float = 1.0, max_rounds: int = 20, tol: float = 1.0
     ) -> None:
@@ -61,7 +67,12 @@ class ZINBDropoutDetector(GeneMaskDetector):
         self.max_rounds = max_rounds
         self.tol = tol
 
-    def _check_parameters(self) -> None:
+    def __sklearn_tags__(self) -> CountTags:
+        tags = super().__sklearn_tags__()
+        tags.accepts_csr = type(self) is ZINBDropoutDetector
+        return tags
+
+    def check_parameters(self) -> None:
         check_number("quantile", self.quantile, 0, 1, integer=False)
         check_number("augment", self.augment, 0, 1e3, integer=False)
         check_number("max_rounds", self.max_rounds, 1)

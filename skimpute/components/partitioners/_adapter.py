@@ -3,12 +3,35 @@
 import numpy as np
 from sklearn.base import clone
 
-from skimpute.components.partitioners._landmarks import LandmarkPartitioner
-from skimpute.components.partitioners._vote import NeighborVote
+from skimpute.components.partitioners._landmarks import (
+    LANDMARK_FIELDS,
+    LandmarkPartitioner,
+    NeighborVote,
+)
 from skimpute.preprocessing import log_normalize, rank_by_vst
-from skimpute.utils import CSR, Array, Estimator, Seed, compute_row_totals, draw_seed, take_columns
+from skimpute.utils import (
+    CSR,
+    Array,
+    Estimator,
+    Seed,
+    compute_row_totals,
+    draw_seed,
+    register_state,
+    take_columns,
+)
 
 
+@register_state(
+    "clusterer_adapter",
+    LANDMARK_FIELDS
+    | {
+        "target_sum_": "",
+        "genes_": "_ < genes",
+        "estimator_": "",
+        "_classes": "clusters",
+        "_vote": "",
+    },
+)
 class ClustererAdapter(LandmarkPartitioner):
     """Gives a clusterer the dense log-normalised values of at most 2,000 variable genes.
 

@@ -4,7 +4,13 @@ import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import pdist, squareform
 
-from skimpute.utils import Array, compute_nested_silhouettes, encode_one_hot, safe_divide
+from skimpute.utils import (
+    Array,
+    compute_nested_silhouettes,
+    encode_one_hot,
+    register_state,
+    safe_divide,
+)
 
 #: The number of singular values that the CPARI paper's block count uses.
 _N_SINGULAR_VALUES = 30
@@ -22,6 +28,7 @@ _SILHOUETTE_TOLERANCE = 0.03
 _GAP_REGULARIZATION = 0.02
 
 
+@register_state("consensus", {"patterns": "patterns _", "blocks": "patterns"})
 class Consensus:
     """Blocks of cells from ``votes``, which holds one column of labels per clustering.
 

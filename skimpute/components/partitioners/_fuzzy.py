@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.cluster import kmeans_plusplus
 
 from skimpute.components.partitioners._consensus import Consensus
-from skimpute.components.partitioners._landmarks import LandmarkPartitioner
+from skimpute.components.partitioners._landmarks import LANDMARK_FIELDS, LandmarkPartitioner
 from skimpute.preprocessing import log_normalize, select_by_dispersion
 from skimpute.utils import (
     CSR,
@@ -20,10 +20,10 @@ from skimpute.utils import (
     draw_seed,
     find_nearest_neighbors,
     map_in_threads,
+    register_state,
     safe_divide,
 )
 
-_TARGET_SUM = 1e3
 _MIN_VARIABLE_GENES = 100
 
 
@@ -48,6 +48,20 @@ def fit_fuzzy_c_means(
     return centroids, memberships.T
 
 
+@register_state(
+    "fuzzy_consensus_partitioner",
+    LANDMARK_FIELDS
+    | {
+        "genes_": "_ < genes",
+        "_depths": "cells",
+        "memberships_": "cells _",
+        "_centroids": "_ components",
+    }
+    | dict.fromkeys(
+        ["_projection", "_consensus", "singular_values_", "cophenetic_correlation_", "_target_sum"],
+        "",
+    ),
+)
 class FuzzyConsensusPartitioner(LandmarkPartitioner):
     """Split cells into coarse blocks on which several fuzzy clusterings agree.
 
@@ -96,6 +110,8 @@ class FuzzyConsensusPartitioner(LandmarkPartitioner):
     3
     """
 
+    _target_sum = 1e3
+
     def __init__(
         self,
         resolutions: Sequence[int] = (2, 4, 6, 8, 10),
@@ -111,7 +127,7 @@ class FuzzyConsensusPartitioner(LandmarkPartitioner):
         self.threshold = threshold
         self.random_state = random_state
 
-    def _check_parameters(self) -> None:
+    def check_parameters(self) -> None:
         if np.ndim(self.resolutions) != 1 or len(self.resolutions) == 0:
             raise ValueError(f"resolutions={self.resolutions!r} must list numbers of clusters.")
         for resolution in self.resolutions:
@@ -121,12 +137,12 @@ class FuzzyConsensusPartitioner(LandmarkPartitioner):
         check_number("threshold", self.threshold, 0, 1, integer=False)
 
     def _cluster(self, X: CSR, rng: np.random.Generator) -> tuple[Array, Array]:
-        self.genes_ = select_by_dispersion(X, _TARGET_SUM)
+        self.genes_ = select_by_dispersion(X, self._target_sum)
         if len(self.genes_) < _MIN_VARIABLE_GENES:
             self.genes_ = np.flatnonzero(compute_gene_moments(X).detected >= 3)
         self._depths = compute_row_totals(X)
         self._projection = PCAProjection(
-            log_normalize(X, _TARGET_SUM),
+            log_normalize(X, self._target_sum),
             self.n_components,
             draw_seed(rng),
             genes=self.genes_,
@@ -146,7 +162,7 @@ class FuzzyConsensusPartitioner(LandmarkPartitioner):
 
     def _embed(self, X: CSR) -> Array:
         totals = compute_row_totals(X)
-        logs = log_normalize(X, _TARGET_SUM, totals)
+        logs = log_normalize(X, self._target_sum, totals)
         scores = self._projection.transform(logs, build_depth_polynomial(totals, self._depths))
         # The floor keeps the leading direction when none clears the noise edge in these genes.
         floor = 1e-3 * (np.arange(scores.shape[1]) == 0)

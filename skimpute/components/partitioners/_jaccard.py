@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.sparse as sp
 
-from skimpute.components.partitioners._landmarks import LandmarkPartitioner
+from skimpute.components.partitioners._landmarks import LANDMARK_FIELDS, LandmarkPartitioner
 from skimpute.utils import (
     CSR,
     Array,
@@ -13,6 +13,7 @@ from skimpute.utils import (
     cluster_ward,
     compile_kernel,
     compute_group_sums,
+    register_state,
     safe_divide,
     sample_indices,
     sparse_dense_matmul,
@@ -61,6 +62,10 @@ def build_top_gene_sets(X: Matrix, size: int) -> CSR:
     return sp.csr_matrix((np.ones(len(genes), np.float32), genes, row_ends), shape=X.shape)
 
 
+@register_state(
+    "jaccard_partitioner",
+    LANDMARK_FIELDS | {"silhouettes_": "_", "_set_sizes": "", "_directions": "_ clusters"},
+)
 class JaccardPartitioner(LandmarkPartitioner):
     """Group cells by which genes are their highest, as dropouts rarely touch those.
 
@@ -117,7 +122,7 @@ class JaccardPartitioner(LandmarkPartitioner):
         self.n_landmarks = n_landmarks
         self.random_state = random_state
 
-    def _check_parameters(self) -> None:
+    def check_parameters(self) -> None:
         check_number("n_top_genes", self.n_top_genes, 1)
         check_number("max_clusters", self.max_clusters, 1)
         check_number("n_landmarks", self.n_landmarks, 3)

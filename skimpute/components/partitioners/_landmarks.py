@@ -11,18 +11,31 @@ from skimpute.utils import (
     Array,
     ChunkedMatrix,
     Matrix,
+    PCAProjection,
     Seed,
     check_input,
     draw_sample,
+    find_nearest_neighbors,
     hash_rows,
     lookup_row_hashes,
     make_rng,
+    register_state,
     to_csr,
 )
 
 #: Above what an imputer passes by default, so that its sample is not sampled again.
 _MAX_CELLS = 10_000
 _LABEL_CHUNK_ROWS = 1000
+#: The stored fields of every such partitioner.
+LANDMARK_FIELDS = {
+    "n_features_in_": "=genes",
+    "n_clusters_": "=groups",
+    "structure_": "",
+    "labels_": "_ < groups",
+    "_landmark_hashes": "landmarks",
+    "_landmark_labels": "landmarks < clusters",
+    "_label_map": "clusters < groups",
+}
 
 
 class LandmarkPartitioner(BasePartitioner):
@@ -45,13 +58,13 @@ class LandmarkPartitioner(BasePartitioner):
         """Return the label of each cell, from that cell and fitted state alone."""
         raise NotImplementedError
 
-    def fit(self, X: Matrix, y: None = None, evidence: Matrix = None) -> Self:
+    def fit(self, X: Matrix, y: None = None, evidence: Matrix | None = None) -> Self:
         """Find groups of cells in the counts ``X``; ``y`` is ignored.
 
         If ``X`` is partly filled, give the observed counts as ``evidence``: whether there is
         more than one group is then decided on those.
         """
-        self._check_parameters()
+        self.check_parameters()
         matrix = ChunkedMatrix(check_input(self, X, reset=True))
         if matrix.shape[0] <= _MAX_CELLS:
             matrix = ChunkedMatrix(to_csr(matrix.source))
@@ -94,3 +107,27 @@ class LandmarkPartitioner(BasePartitioner):
                 chunk[landmark_indices < 0] if (landmark_indices >= 0).any() else chunk
             )
         return self._label_map[labels]
+
+
+@register_state(
+    "neighbor_vote", {"projection": "", "points": "cells _", "labels": "cells", "n_neighbors": ""}
+)
+class NeighborVote:
+    """A vote of the five nearest labelled cells in 32 principal components of log values."""
+
+    n_neighbors = 5
+
+    def __init__(self, logs: CSR, labels: Array, seed: int) -> None:
+        self.projection = PCAProjection(logs, 32, seed)
+        self.points = self.projection.transform(logs)
+        self.labels = labels
+
+    def predict(self, logs: CSR) -> Array:
+        """Return the commonest label among each cell's neighbours; ties go to the nearest."""
+        votes = self.labels[
+            find_nearest_neighbors(self.projection.transform(logs), self.points, self.n_neighbors)[
+                0
+            ]
+        ]
+        support = (votes[:, :, None] == votes[:, None, :]).sum(axis=2)
+        return np.asarray(votes[np.arange(len(votes)), support.argmax(axis=1)])

@@ -14,10 +14,12 @@ from skimpute.utils import (
     draw_seed,
     find_nearest_neighbors,
     make_rng,
+    register_state,
     to_csr,
 )
 
 
+@register_state("louvain_clusterer", {"n_features_in_": "", "labels_": "_"})
 class LouvainClusterer(ClusterMixin, BaseEstimator):
     """NetworkX's Louvain communities of a shared-neighbour graph in scaled principal components.
 

@@ -3,8 +3,11 @@
 import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
-from skimpute.components.partitioners._landmarks import LandmarkPartitioner
-from skimpute.components.partitioners._vote import NeighborVote
+from skimpute.components.partitioners._landmarks import (
+    LANDMARK_FIELDS,
+    LandmarkPartitioner,
+    NeighborVote,
+)
 from skimpute.preprocessing import log_normalize
 from skimpute.utils import (
     CSR,
@@ -15,15 +18,19 @@ from skimpute.utils import (
     compute_gene_moments,
     compute_umap,
     draw_seed,
+    register_state,
     sample_indices,
     select_top_indices,
     take_columns,
     to_dense,
 )
 
-_CPM = 1e6
 
-
+@register_state(
+    "umap_partitioner",
+    LANDMARK_FIELDS
+    | {"silhouettes_": "_", "embedding_": "landmarks _", "_vote": "", "_target_sum": ""},
+)
 class UMAPPartitioner(LandmarkPartitioner):
     """Group cells by Ward linkage in a UMAP of their log counts per million.
 
@@ -62,6 +69,8 @@ class UMAPPartitioner(LandmarkPartitioner):
     3
     """
 
+    _target_sum = 1e6
+
     def __init__(
         self,
         n_components: int = 10,
@@ -79,7 +88,7 @@ class UMAPPartitioner(LandmarkPartitioner):
         self.n_landmarks = n_landmarks
         self.random_state = random_state
 
-    def _check_parameters(self) -> None:
+    def check_parameters(self) -> None:
         check_number("n_components", self.n_components, 1)
         check_number("n_neighbors", self.n_neighbors, 2)
         check_number("min_dist", self.min_dist, 0, 1, integer=False)
@@ -88,7 +97,7 @@ class UMAPPartitioner(LandmarkPartitioner):
 
     def _cluster(self, X: CSR, rng: np.random.Generator) -> tuple[Array, Array]:
         landmarks = sample_indices(X.shape[0], self.n_landmarks, rng)
-        logs = log_normalize(X[landmarks], _CPM)
+        logs = log_normalize(X[landmarks], self._target_sum)
         dense = to_dense(
             take_columns(logs, select_top_indices(compute_gene_moments(logs).variance, 2000))
         )
@@ -111,4 +120,4 @@ class UMAPPartitioner(LandmarkPartitioner):
         )
 
     def _assign(self, X: CSR) -> Array:
-        return self._vote.predict(log_normalize(X, _CPM))
+        return self._vote.predict(log_normalize(X, self._target_sum))

@@ -8,12 +8,16 @@ import numpy as np
 from sklearn.utils import gen_batches
 
 from skimpute.base import BaseSmoother
-from skimpute.components.smoothers._inputs import GeneInputEncoder, PCAInputEncoder
+from skimpute.components.smoothers._inputs import (
+    GeneInputEncoder,
+    PCAInputEncoder,
+    check_weighted_input,
+)
 from skimpute.components.smoothers._readout import fit_readout
-from skimpute.components.smoothers._validation import check_weighted_input
 from skimpute.utils import (
     CSR,
     Array,
+    CountTags,
     Matrix,
     Seed,
     check_input,
@@ -22,6 +26,7 @@ from skimpute.utils import (
     draw_seed,
     limit_blas_threads,
     make_rng,
+    register_state,
     select_top_indices,
     take_columns,
     to_csr,
@@ -32,6 +37,13 @@ _MIN_CELLS = 10
 _STEP_ENTRIES = 2**16
 
 
+@register_state(
+    "block_autoencoder",
+    {"n_features_in_": "=genes", "mean_": "genes"}
+    | dict.fromkeys(
+        ["device_", "layers_", "module_", "loss_curve_", "validation_curve_", "_input_encoder"], ""
+    ),
+)
 class BlockAutoencoder(BaseSmoother):
     """Reconstruct one block's cells with a small neural network.
 
@@ -101,8 +113,6 @@ class BlockAutoencoder(BaseSmoother):
     True
     """
 
-    _accepts_csr = True
-
     def __init__(
         self,
         hidden_layer_sizes: Sequence[int] = (64, 32, 16, 32, 64),
@@ -155,7 +165,12 @@ class BlockAutoencoder(BaseSmoother):
             self.module_params = {**(self.module_params or {}), **nested}
         return self
 
-    def _check_parameters(self) -> None:
+    def __sklearn_tags__(self) -> CountTags:
+        tags = super().__sklearn_tags__()
+        tags.accepts_csr = type(self) is BlockAutoencoder
+        return tags
+
+    def check_parameters(self) -> None:
         from skimpute.components.smoothers._network import resolve_device
 
         if np.ndim(self.hidden_layer_sizes) != 1 or len(self.hidden_layer_sizes) == 0:
@@ -175,7 +190,7 @@ class BlockAutoencoder(BaseSmoother):
             raise ValueError(f"module_params={self.module_params!r} needs a module of your own.")
         self.device_ = resolve_device(self.device)
 
-    def fit(self, X: Matrix, y: None = None, entry_weight: Matrix = None) -> Self:
+    def fit(self, X: Matrix, y: None = None, entry_weight: Matrix | None = None) -> Self:
         """Train on the log values ``X``. ``entry_weight`` scales each entry's loss."""
         with limit_blas_threads():
             values, weight, self.mean_ = check_weighted_input(self, X, entry_weight)

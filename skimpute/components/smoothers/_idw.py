@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.utils import gen_batches
 
 from skimpute.base import BaseSmoother
-from skimpute.components.smoothers._validation import check_weighted_input
+from skimpute.components.smoothers._inputs import check_weighted_input
 from skimpute.utils import (
     Array,
     Matrix,
@@ -15,12 +15,25 @@ from skimpute.utils import (
     check_number,
     hash_rows,
     make_rng,
+    register_state,
     safe_divide,
     sample_indices,
     to_dense,
 )
 
 
+@register_state(
+    "idw_smoother",
+    {
+        "n_features_in_": "=genes",
+        "mean_": "genes",
+        "donors_": "donors genes",
+        "smoothed_": "donors genes",
+        "_donor_hashes": "donors",
+        "_squared_norms": "donors",
+    },
+    reveals="the log values of donor cells",
+)
 class IDWSmoother(BaseSmoother):
     """Average a group's cells, weighting each by an inverse power of its distance.
 
@@ -73,13 +86,13 @@ class IDWSmoother(BaseSmoother):
         self.max_donors = max_donors
         self.random_state = random_state
 
-    def _check_parameters(self) -> None:
+    def check_parameters(self) -> None:
         check_number("power", self.power, 0, integer=False)
         check_number("n_passes", self.n_passes, 1)
         check_number("n_neighbors", self.n_neighbors, 1, optional=True)
         check_number("max_donors", self.max_donors, 1)
 
-    def fit(self, X: Matrix, y: None = None, entry_weight: Matrix = None) -> Self:
+    def fit(self, X: Matrix, y: None = None, entry_weight: Matrix | None = None) -> Self:
         """Choose donors from ``X``. An entry of weight below 1 moves towards its gene's mean."""
         values, weight, self.mean_ = check_weighted_input(self, X, entry_weight)
         donor_indices = sample_indices(

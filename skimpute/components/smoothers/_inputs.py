@@ -1,20 +1,27 @@
-"""Input features of `BlockAutoencoder`'s network."""
+"""Validation of the built-in smoothers' input, and the input features of the network."""
 
 import numpy as np
 
+from skimpute.base import BaseSmoother
 from skimpute.utils import (
     CSR,
     Array,
     Matrix,
     PCAProjection,
+    check_input,
     compute_gene_moments,
     compute_row_totals,
+    register_state,
     replace_data,
     safe_divide,
     take_columns,
+    take_entries,
+    to_csr,
+    to_dense,
 )
 
 
+@register_state("gene_input_encoder", {"genes": "genes", "means": "genes"})
 class GeneInputEncoder:
     """The centred values of some genes, as in the paper."""
 
@@ -26,6 +33,9 @@ class GeneInputEncoder:
         return np.asarray(take_columns(X, self.genes).toarray() - self.means)
 
 
+@register_state(
+    "pca_input_encoder", {"genes": "genes", "nonzero_mean": "genes", "projection": "", "scales": ""}
+)
 class PCAInputEncoder:
     """Shrunk principal components of some genes, and the level of a cell's non-zero values.
 
@@ -57,3 +67,21 @@ class PCAInputEncoder:
         """Return the network's inputs, in float64."""
         scores, level = self._compute_features(take_columns(X, self.genes))
         return np.column_stack([scores * self.scales[0], np.clip(level * self.scales[1], -5, 5)])
+
+
+def check_weighted_input(
+    smoother: BaseSmoother, X: Matrix, entry_weight: Matrix | None
+) -> tuple[CSR, Array | None, Array]:
+    """Validate ``smoother``'s fit arguments; return the values, weights and weighted means."""
+    smoother.check_parameters()
+    values = to_csr(check_input(smoother, X, reset=True))
+    if entry_weight is None:
+        return values, None, to_dense(compute_gene_moments(values).mean)
+    weight = to_dense(entry_weight)
+    if weight.shape != values.shape or not (weight.min() >= 0 and weight.max() <= 1):
+        raise ValueError(
+            f"entry_weight must have the shape of X, {values.shape}, and values from 0 to 1."
+        )
+    weighted = replace_data(values, values.data * take_entries(weight, values))
+    means = safe_divide(compute_gene_moments(weighted).mean, weight.mean(axis=0, dtype=np.float64))
+    return values, weight, to_dense(means)

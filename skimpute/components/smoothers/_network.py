@@ -3,19 +3,18 @@
 Importing this takes seconds, so it is imported only when a network is fitted.
 """
 
-import contextlib
 import copy
 import inspect
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from skorch import NeuralNet
+from skorch import NeuralNet, NeuralNetRegressor
 from skorch.callbacks import Callback
 from threadpoolctl import ThreadpoolController
 from torch import nn
@@ -64,14 +63,16 @@ class Autoencoder(nn.Module):
         ]
 
 
-class WeightedSquaredError(nn.Module):
-    """The mean squared error of ``(values,)``, or of ``(values, root of weight)``."""
+class _WeightedRegressor(NeuralNetRegressor):
+    """A net whose batches are ``((inputs, root of weight), targets)``; the weights are optional."""
 
-    def forward(self, output: torch.Tensor, target: list[torch.Tensor]) -> torch.Tensor:
-        """Return the loss of one batch."""
-        if len(target) == 1:
-            return nn.functional.mse_loss(output, target[0])
-        return nn.functional.mse_loss(output * target[1], target[0] * target[1])
+    def infer(self, x: list[torch.Tensor], **_: Any) -> torch.Tensor:
+        return self.module_(x[0])
+
+    def get_loss(self, y_pred: Any, y_true: Any, X: Any = None, training: bool = False) -> Any:
+        if len(X) > 1:
+            y_pred, y_true = y_pred * X[1], y_true * X[1]
+        return self.criterion_(y_pred, y_true)
 
 
 class _RowDataset(torch.utils.data.Dataset):
@@ -95,19 +96,15 @@ class _BatchIterator:
         rows, tensors = self.cells.rows, self.cells.tensors
         for batch in np.array_split(self.rng.permutation(rows) if self.rng else rows, self.count):
             index = torch.from_numpy(batch).to(tensors[0].device)
-            inputs, *target = (tensor.index_select(0, index) for tensor in tensors)
-            yield inputs, target
-
-
-class _Converged(Exception):
-    """Ends training. skorch's own early stop raises KeyboardInterrupt, which hides Ctrl-C."""
+            inputs, targets, *weights = (tensor.index_select(0, index) for tensor in tensors)
+            yield [inputs, *weights], targets
 
 
 class _EarlyStopping(Callback):
     """Stores the best weights, and stops after ``patience`` epochs without improvement."""
 
-    def __init__(self, monitor: str, patience: int | None) -> None:
-        self.monitor, self.patience = monitor, patience
+    def __init__(self, monitor: str, patience: int | None, cancelled: threading.Event) -> None:
+        self.monitor, self.patience, self.cancelled = monitor, patience, cancelled
         self.best, self.epochs_without_improvement = np.inf, 0
         self.weights: dict[str, torch.Tensor] | None = None
 
@@ -123,7 +120,11 @@ class _EarlyStopping(Callback):
         # Stopping here lets the user's callbacks see the end of the last epoch.
         if self.epochs_without_improvement == self.patience:
             net.history.pop()
-            raise _Converged
+            raise KeyboardInterrupt
+
+    def on_batch_end(self, net: NeuralNet, **_: Any) -> None:
+        if self.cancelled.is_set():
+            raise KeyboardInterrupt
 
 
 def resolve_device(device: str) -> str:
@@ -136,18 +137,18 @@ def resolve_device(device: str) -> str:
         raise ValueError(
             f"device={device!r} is not available on this machine; use 'cpu' or 'auto'."
         ) from error
-    return device
+    return str(device)
 
 
-def build_autoencoder(n_inputs: int, n_outputs: int, settings: Any) -> nn.Module:
-    """Return the built-in network for the parameters of the `BlockAutoencoder` ``settings``."""
-    return Autoencoder(n_inputs, settings.hidden_layer_sizes, n_outputs, settings.batch_norm)
+def build_autoencoder(n_inputs: int, n_outputs: int, autoencoder: Any) -> nn.Module:
+    """Return the built-in network for the parameters of a `BlockAutoencoder`."""
+    return Autoencoder(n_inputs, autoencoder.hidden_layer_sizes, n_outputs, autoencoder.batch_norm)
 
 
 def build_module(module: Any, parameters: dict[str, Any], n_genes: int) -> nn.Module:
     """Return a new instance of a user's module class, or a copy of a module instance."""
     if isinstance(module, nn.Module) and not parameters:
-        instance = copy.deepcopy(module)
+        instance = copy.deepcopy(module).float()
     else:
         factory = type(module) if isinstance(module, nn.Module) else module
         required = [
@@ -172,76 +173,96 @@ def apply_module(module: nn.Module, values: Array) -> Array:
 
 
 def train_network(
-    build: Callable[[], nn.Module], arrays: list[Array], settings: Any, rng: np.random.Generator
+    build: Callable[[], nn.Module], arrays: list[Array], autoencoder: Any, rng: np.random.Generator
 ) -> tuple[Any, list[float], list[float]]:
     """Fit the module from ``build`` to ``[inputs, targets]``, and ``sqrt(weight)`` if given.
 
-    ``settings`` is the `BlockAutoencoder`. Returns the module at its best epoch, and the training
-    and validation loss of each epoch.
+    Returns the module at its best epoch, and the training and validation loss of each epoch.
     """
+    # skorch takes every KeyboardInterrupt for a callback's request to stop. Signals reach only the
+    # main thread, so in another one that is true, and Ctrl-C is raised here.
+    cancelled = threading.Event()
+    with ThreadPoolExecutor(1, "skimpute") as pool:
+        try:
+            return pool.submit(_train_seeded, build, arrays, autoencoder, rng, cancelled).result()
+        finally:
+            cancelled.set()
+
+
+@contextmanager
+def _seed_generators(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed the global generators of the CPU and of ``device``, and restore them afterwards."""
+    indices = [] if device.type == "cpu" else [device.index or 0]
+    with _GLOBAL_RNG_LOCK, torch.random.fork_rng(indices, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        for index in indices:
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            getattr(torch, device.type).set_rng_state(state, index)
+        yield
+
+
+def _train_seeded(
+    build: Callable[[], nn.Module],
+    arrays: list[Array],
+    autoencoder: Any,
+    rng: np.random.Generator,
+    cancelled: threading.Event,
+) -> tuple[Any, list[float], list[float]]:
     with ExitStack() as stack:
         with ExitStack() as seeded:
-            seeded.enter_context(_GLOBAL_RNG_LOCK)
-            seeded.enter_context(torch.random.fork_rng(devices=[]))
-            torch.default_generator.manual_seed(int(rng.integers(2**31)))
+            device = torch.device(autoencoder.device_)
+            seeded.enter_context(_seed_generators(device, int(rng.integers(2**31))))
             module = build()
             # Only a user's module can draw random numbers in training, as dropout does.
-            if settings.module is not None:
+            if autoencoder.module is not None:
                 stack.push(seeded.pop_all())
         if sum(parameter.numel() for parameter in module.parameters()) < _MAX_SERIAL_PARAMETERS:
             # OpenMP's limit is per thread, unlike torch.set_num_threads. torch initialises it on
             # first use.
             torch.get_num_threads()
             stack.enter_context(_OPENMP.limit(limits=1))
-        return _train_module(module, arrays, settings, rng)
+        return _train_module(module, arrays, autoencoder, rng, cancelled)
 
 
 def _train_module(
-    module: nn.Module, arrays: list[Array], settings: Any, rng: np.random.Generator
+    module: nn.Module,
+    arrays: list[Array],
+    autoencoder: Any,
+    rng: np.random.Generator,
+    cancelled: threading.Event,
 ) -> tuple[Any, list[float], list[float]]:
-    tensors = [torch.from_numpy(array).to(settings.device_) for array in arrays]
+    tensors = [torch.from_numpy(array).to(autoencoder.device_) for array in arrays]
     order = rng.permutation(len(arrays[0]))
-    n_validation = int(settings.validation_fraction * len(order))
+    n_validation = int(autoencoder.validation_fraction * len(order))
     split = (
         _RowDataset(tensors, order[n_validation:]),
         _RowDataset(tensors, order[:n_validation]) if n_validation else None,
     )
     early_stopping = _EarlyStopping(
-        "valid_loss" if n_validation else "train_loss", settings.patience
+        "valid_loss" if n_validation else "train_loss", autoencoder.patience, cancelled
     )
-    net = NeuralNet(
+    net = _WeightedRegressor(
         module,
-        WeightedSquaredError,
         optimizer=torch.optim.Adam,
-        optimizer__weight_decay=settings.l2,
+        optimizer__weight_decay=autoencoder.l2,
         optimizer__fused=True,
-        lr=settings.learning_rate,
-        max_epochs=settings.max_epochs,
-        batch_size=settings.batch_size,
+        lr=autoencoder.learning_rate,
+        max_epochs=autoencoder.max_epochs,
+        batch_size=autoencoder.batch_size,
         iterator_train=_BatchIterator,
         iterator_train__rng=rng,
         iterator_valid=_BatchIterator,
         train_split=lambda *_, **__: split,
-        callbacks=[("best_epoch", early_stopping), *copy.deepcopy(list(settings.callbacks or ()))],
+        callbacks=[
+            ("best_epoch", early_stopping),
+            *copy.deepcopy(list(autoencoder.callbacks or ())),
+        ],
         callbacks__print_log=None,
-        device=settings.device_,
+        device=autoencoder.device_,
         verbose=0,
-    ).initialize()
-    net.notify("on_train_begin", X=split[0], y=None)
-    # NeuralNet.fit would swallow Ctrl-C and return a half-trained net; its loop does not.
-    try:
-        with contextlib.suppress(_Converged), torch.enable_grad():
-            net.fit_loop(split[0])
-    except KeyboardInterrupt as interrupt:
-        # skorch's callbacks end training with `raise KeyboardInterrupt`, unlike a signal.
-        if (
-            not str(traceback.extract_tb(interrupt.__traceback__)[-1].line).startswith("raise")
-            or not settings.callbacks
-        ):
-            raise
-    net.notify("on_train_end", X=split[0], y=None)
+    ).fit(split[0], None)
     if early_stopping.weights is None:
-        raise ValueError(f"Training diverged; lower learning_rate={settings.learning_rate}.")
+        raise ValueError(f"Training diverged; lower learning_rate={autoencoder.learning_rate}.")
     module.load_state_dict(early_stopping.weights)
     validation = list(map(float, net.history[:, "valid_loss"])) if n_validation else []
     return module, list(map(float, net.history[:, "train_loss"])), validation

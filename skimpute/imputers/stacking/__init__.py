@@ -1,1 +1,1 @@
-"""The stacking denoiser: partition, evidence, mixing weights, dispersion and posterior."""
+"""The stacking denoiser: tissues, score tests, mixing weights, calibration and posterior."""

@@ -3,28 +3,33 @@
 import copy
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from sklearn import config_context
 from sklearn.base import OneToOneFeatureMixin, clone
+from sklearn.utils.validation import check_is_fitted
 
 from skimpute.base import BaseCandidate
 from skimpute.components.candidates import LinearLowRank, NeighborPool, OwnCounts, PoissonLowRank
-from skimpute.imputers._base import (
-    LOG_TARGET_SUM,
-    BaseCountTransformer,
-    ChunkResult,
-    CountTransformerTags,
+from skimpute.imputers._base import BaseCountTransformer
+from skimpute.imputers._model import EMBEDDING, MAIN_LAYER
+from skimpute.imputers.stacking._fitting import FALSE_DISCOVERY_RATE, fit_denoiser
+from skimpute.imputers.stacking._model import DenoiserModel
+from skimpute.imputers.stacking._uncertainty import (
+    DENOISER_LAYERS,
+    Posterior,
+    Statistic,
+    compute_corrected_correlation,
+    sum_gene_moments,
 )
-from skimpute.imputers.stacking._fitting import FALSE_DISCOVERY_RATE, fit_model, summarize_fit
-from skimpute.imputers.stacking._uncertainty import Posterior
-from skimpute.preprocessing import log_normalize, resolve_count_type
+from skimpute.preprocessing import resolve_count_type
 from skimpute.utils import (
     CSR,
     Array,
+    CountTags,
     Estimator,
     Matrix,
     ParameterTypeError,
@@ -32,25 +37,19 @@ from skimpute.utils import (
     Seed,
     check_fits_memory,
     check_number,
-    compute_row_totals,
     draw_seed,
     make_rng,
-    safe_divide,
-    scale_rows,
-    to_csr,
+    register_state,
+    resolve_gene_indices,
+    stack_rows,
 )
-
-Statistic = Callable[[Posterior], Array]
 
 
 class NoGainWarning(UserWarning):
     """The denoiser found no gain over the pooled profile, or cannot measure one."""
 
 
-def _compute_log1p(posterior: Posterior) -> Array:
-    return np.asarray(log_normalize(posterior.estimate, LOG_TARGET_SUM))
-
-
+@register_state("stacking_denoiser")
 class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
     """Estimate expected UMI counts with a mixture of smoothers that held-out molecules choose.
 
@@ -79,6 +78,9 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
         Show progress and the verdict on standard error.
     target_sum : float, default=None
         Scale each cell so that its total over all genes, not only ``genes``, is this number.
+    keep_zeros : bool, default=True
+        Return the observed count where a gene with two clear levels is off. ``False`` returns the
+        posterior mean there too, which predicts molecules best.
 
     Attributes
     ----------
@@ -99,7 +101,8 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
     genes_ : ndarray of shape (n_output_genes,)
         Indices of the output columns in ``X``.
     sample_indices_, labels_ : ndarray of shape (n_sampled_cells,)
-        The cells that `fit` learned from, and their coarse groups.
+        The cells that `fit` learned from, and their coarse groups. A model file has them only if
+        it was saved with its training data.
     n_parts_ : int
         The number of separately modelled parts.
     candidates_ : dict of str to estimator
@@ -125,7 +128,7 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
     """
 
     _method_name = "stacking"
-    _gene_parameter = "genes"
+    model_: DenoiserModel
 
     def __init__(
         self,
@@ -138,6 +141,7 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
         n_jobs: int | None = None,
         verbose: bool = False,
         target_sum: float | None = None,
+        keep_zeros: bool = True,
     ) -> None:
         self.genes = genes
         self.candidates = candidates
@@ -147,6 +151,7 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
         self.n_jobs = n_jobs
         self.verbose = verbose
         self.target_sum = target_sum
+        self.keep_zeros = keep_zeros
 
     @staticmethod
     def default_candidates() -> dict[str, Estimator]:
@@ -154,7 +159,6 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
         return {
             "neighbors": NeighborPool(),
             "low_rank": PoissonLowRank(),
-            # Fewer rounds give the same molecule gain here, but a lower clustering ARI.
             "diffusion": PoissonLowRank(n_steps=4),
             "linear": LinearLowRank(),
             "own": OwnCounts(),
@@ -183,10 +187,13 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
     def _resolve_candidates(self) -> Mapping[str, Estimator]:
         return self.default_candidates() if self.candidates is None else self.candidates
 
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
+    def check_parameters(self) -> None:
+        """Raise on invalid parameters."""
+        super().check_parameters()
         check_number("holdout", self.holdout, 0.01, 0.5, integer=False)
         check_number("target_sum", self.target_sum, 1e-6, integer=False, optional=True)
+        if not isinstance(self.keep_zeros, bool | np.bool_):
+            raise ParameterTypeError(f"keep_zeros={self.keep_zeros!r} must be True or False.")
         templates = self._resolve_candidates()
         if not isinstance(templates, Mapping) or {"pooled", "group"} & set(templates):
             raise ParameterTypeError(
@@ -198,171 +205,73 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
                 raise ParameterTypeError(
                     f"candidates[{name!r}]={template!r} has no transform method."
                 )
-        self._set_output_genes()
 
-    def _fit_sample(self, sample: Sample, rng: np.random.Generator) -> Array:
-        result = fit_model(
-            sample, self._resolve_candidates(), self.holdout, self.max_cells, rng, self.n_jobs
-        )
-        self._model, self._qvalues, self.labels_ = result.model, result.qvalues, result.groups
-        self._sample_seed = draw_seed(rng)
-        self.gene_qvalues_, self.n_parts_ = result.qvalues[self.genes_], len(result.model.parts)
-        state_models = [part.state_model for part in result.model.parts if part.state_model]
-        self.candidates_ = (
-            max(state_models, key=lambda m: len(m.points)).candidates if state_models else {}
-        )
-        weights, gains, molecules = summarize_fit(
-            result, sample, self.holdout, len(self._resolve_candidates()) + 2
-        )
-        self.weights_ = dict(
-            zip(
-                ["pooled", "group", *self._resolve_candidates()],
-                weights[:, self.genes_],
-                strict=True,
-            )
-        )
-        self.gain_ = float(1000 * safe_divide(gains.sum(), molecules.sum()))
-        self.gene_gain_ = 1000 * safe_divide(gains, molecules)[self.genes_]
-        self._set_verdict(resolve_count_type(self._count_type, sample.X) == "umi")
-        return result.clusters
+    def _resolve_genes(self, n_features: int, names: Array | None) -> Array | None:
+        if self.genes is None:
+            return None
+        genes = resolve_gene_indices("genes", self.genes, n_features, names)
+        if len(genes) == 0:
+            raise ValueError("genes is empty: name at least one gene, or give None for all.")
+        return genes
 
-    def _set_verdict(self, is_umi: bool) -> None:
-        if not is_umi:
-            self.gain_ = self.gene_gain_[:] = np.nan
-            self.verdict_ = (
-                "No gain can be claimed: these values do not look like UMI counts, so splitting "
-                "them only rewards copying the input. CPARIImputer suits read counts and TPM."
-            )
-        elif self.gain_ > 0:
-            self.verdict_ = (
-                f"Held-out molecules are predicted {np.expm1(self.gain_ / 1000):.1%} better than "
-                f"without cell types. {(self._qvalues <= FALSE_DISCOVERY_RATE).sum():,} genes "
-                "depend on cell state; the others were only shrunk towards their mean."
-            )
-        else:
-            self.verdict_ = (
-                "No gain: no smoother predicts held-out molecules better than the pooled "
-                "profile, so counts were only shrunk towards it. Use the raw counts."
-            )
-        if not self.gain_ > 0:
-            warnings.warn(self.verdict_, NoGainWarning, stacklevel=5)
+    def _fit_sample(
+        self, sample: Sample, genes: Array | None, count_type: str, rng: np.random.Generator
+    ) -> DenoiserModel:
+        fields = fit_denoiser(
+            sample, self._resolve_candidates(), self.holdout, self.max_cells, self.keep_zeros, rng
+        )
+        if resolve_count_type(count_type, sample.X) != "umi":
+            fields["gain"] = fields["gene_gain"][:] = np.nan
+        verdict = _format_verdict(fields["gain"], fields["qvalues"])
+        if not fields["gain"] > 0:
+            warnings.warn(verdict, NoGainWarning, stacklevel=4)
         elif self.verbose:
-            print(self.verdict_, file=sys.stderr)
+            print(verdict, file=sys.stderr)
+        model = DenoiserModel(
+            **fields,
+            genes=np.arange(0),
+            is_subset=False,
+            target_sum=self.target_sum,
+            sample_seed=draw_seed(rng),
+            verdict=verdict,
+        )
+        return model.select_genes(genes)
 
-    def __sklearn_tags__(self) -> CountTransformerTags:
+    def __sklearn_tags__(self) -> CountTags:
         tags = super().__sklearn_tags__()
-        tags.preserves_observed, tags.extra_layers = False, ("std", "sample", "log1p")
+        tags.extra_layers = DENOISER_LAYERS
         return tags
 
-    def _list_parameters(self) -> list[str]:
+    def list_parameters(self) -> list[str]:
+        """Return every settable parameter name, including those of default candidates."""
         return list(clone(self).set_params(candidates=self._resolve_candidates()).get_params())
 
-    def _list_ablations(self) -> dict[str, dict[str, Any]]:
+    def list_ablations(self) -> dict[str, dict[str, Any]]:
+        """Return the row labels of `ablate`, each with the parameters that it changes."""
         candidates = self._resolve_candidates()
         return {
             f"no {removed}": {"candidates": {n: c for n, c in candidates.items() if n != removed}}
             for removed in candidates
         }
 
-    def _select_output_genes(self, genes: Any) -> Self:
-        selected = copy.copy(self)
-        selected.genes = genes
-        selected._set_output_genes()
-        return selected
-
-    def _set_output_genes(self) -> None:
-        self.genes_ = (
-            np.arange(self.n_features_in_) if self.genes is None else self._resolve_genes("genes")
-        )
-        if len(self.genes_) == 0:
-            raise ValueError("genes is empty: name at least one gene, or give None for all.")
-
-    def _get_output_genes(self) -> Any:
-        return self.genes
-
-    def _describe_fit(self) -> dict[str, Any]:
-        return {"gain": np.array([self.gain_]), "verdict": self.verdict_}
-
-    def _get_cluster_coordinates(self) -> Array:
-        return self._model.get_cluster_coordinates()
-
-    def _annotate_genes(self) -> dict[str, Array]:
-        return {"qvalue": self._qvalues}
-
-    def _get_working_width(self) -> int:
-        return max(len(self.genes_), 2000)
-
-    def _predict_expected(self, chunk: CSR) -> tuple[CSR, Array, Array]:
-        expected, clusters = np.empty(chunk.shape, np.float32), np.empty(chunk.shape[0], np.int64)
-        for prior in self._model.iter_priors(chunk):
-            expected[prior.rows], clusters[prior.rows] = prior.expected, prior.clusters
-        return chunk, expected, clusters
-
-    def _allocate_outputs(self, n_rows: int, n_outputs: int) -> list[Array]:
-        return [np.empty((n_rows, len(self.genes_)), np.float32) for _ in range(n_outputs)]
-
-    def _summarize_posterior(
-        self,
-        chunk: CSR,
-        batch_codes: Array | None,
-        statistics: Sequence[Statistic],
-        target_sum: float | None,
-        outputs: list[Array] | None = None,
-    ) -> tuple[list[Array], Array]:
-        """Return each of the ``statistics`` for the output genes, and the group labels.
-
-        The statistics are written to ``outputs``, if it is given.
-        """
-        chunk = to_csr(chunk)
-        outputs = outputs or self._allocate_outputs(chunk.shape[0], len(statistics))
-        groups = np.empty(chunk.shape[0], np.int64)
-        with_uncertainty = not set(statistics) <= {Posterior.get_estimate, _compute_log1p}
-        for prior in self._model.iter_priors(chunk):
-            if batch_codes is not None:
-                self._batch_factors.apply(prior.expected, batch_codes[prior.rows], prior.clusters)
-            posterior = Posterior(prior, with_uncertainty=with_uncertainty)
-            groups[prior.rows] = prior.groups
-            for statistic, output in zip(statistics, outputs, strict=True):
-                values = statistic(posterior)
-                values = values if self.genes is None else values.take(self.genes_, axis=1)
-                if target_sum is not None and statistic is not _compute_log1p:
-                    values = scale_rows(
-                        values, safe_divide(target_sum, compute_row_totals(posterior.estimate))
-                    )
-                output[prior.rows] = values
-        return outputs, np.where(np.diff(chunk.indptr) > 0, groups, -1)
-
-    def _impute_chunk(
-        self, chunk: CSR, batch_codes: Array | None, extra_layers: Sequence[str]
-    ) -> ChunkResult:
-        available: dict[str, Statistic] = {
-            "std": Posterior.compute_std,
-            "sample": partial(Posterior.draw_sample, seed=self._sample_seed),
-            "log1p": _compute_log1p,
-        }
-        statistics = [Posterior.get_estimate, *(available[name] for name in extra_layers)]
-        (values, *extras), groups = self._summarize_posterior(
-            chunk, batch_codes, statistics, self.target_sum
-        )
-        return ChunkResult(values, groups, dict(zip(extra_layers, extras, strict=True)))
+    def score(self, X: Matrix, y: Any = None, *, batch: Any = None) -> float:
+        """Return `skimpute.metrics.held_out_silhouette_scorer` on all genes of the counts ``X``."""
+        check_is_fitted(self)
+        complete = copy.copy(self).set_params(genes=None).set_model(self.model_.select_genes(None))
+        return BaseCountTransformer.score(complete, X, batch=batch)
 
     def _predict_statistics(self, X: Matrix, batch: Any, *statistics: Statistic) -> list[Array]:
-        matrix, get_codes = self._check_transform_input(X), self._encode_transform_batch(batch, X)
-        check_fits_memory(matrix.shape[0], len(self.genes_), 4 * len(statistics))
-        outputs = self._allocate_outputs(matrix.shape[0], len(statistics))
+        (matrix, get_codes), model = self._check_input(X, batch), self.model_
+        check_fits_memory(matrix.shape[0], len(model.genes), 4 * len(statistics))
+        outputs = model.allocate_outputs(matrix.shape[0], statistics)
 
         def write_chunk(chunk: CSR, rows: slice) -> None:
-            views = [output[rows] for output in outputs]
-            with config_context(transform_output="default"):
-                self._summarize_posterior(
-                    chunk, get_codes(rows), statistics, self.target_sum, views
-                )
+            model.summarize(
+                chunk, get_codes(rows), statistics, [output[rows] for output in outputs]
+            )
 
         list(self._map_chunks(write_chunk, matrix))
         return outputs
-
-    def _label_chunk(self, chunk: CSR) -> Array:
-        return np.where(np.diff(chunk.indptr) > 0, self._model.predict_groups(chunk), -1)
 
     def transform(self, X: Matrix, *, batch: Any = None) -> Array:
         """Estimate each cell's expected counts, from the cell, its batch and the fitted state.
@@ -379,6 +288,36 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
         float32 array of shape (n_cells, n_output_genes)
         """
         return self._predict_statistics(X, batch, Posterior.get_estimate)[0]
+
+    def predict_detected(self, X: Matrix, *, batch: Any = None) -> CSR:
+        """Return whether each cell expresses each gene, as a boolean CSR matrix.
+
+        A gene with two clear levels is on where its estimate is nearer to the upper one. Any
+        other gene is on where it was counted.
+        """
+        matrix, get_codes = self._check_input(X, batch)
+
+        def call_chunk(chunk: CSR, rows: slice) -> CSR:
+            return self.model_.transform_chunk(chunk, get_codes(rows), ["detected"]).layers[
+                "detected"
+            ]
+
+        shape = matrix.shape[0], len(self.model_.genes)
+        return stack_rows(self._map_chunks(call_chunk, matrix), shape, bool, sparse=True)
+
+    def predict_embedding(self, X: Matrix) -> Array:
+        """Return coordinates of the cells for clustering, of shape (n_cells, n_components).
+
+        In an atlas, the first columns place a cell among the parts, and the others within its part.
+        """
+        matrix, _ = self._check_input(X)
+        return np.vstack(
+            list(
+                self._map_chunks(
+                    lambda chunk, _: self.model_.annotate_chunk(chunk)[EMBEDDING], matrix
+                )
+            )
+        )
 
     def predict_std(self, X: Matrix, *, batch: Any = None) -> Array:
         """Return the posterior standard deviation of each value of `transform`."""
@@ -417,28 +356,36 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
         SAVER, each gene's mean posterior variance is added to its variance. ``genes`` are names or
         column indices of ``X``, and need not be among the output genes.
         """
-        matrix, get_codes = self._check_transform_input(X), self._encode_transform_batch(batch, X)
-        restricted = self._select_output_genes(genes)
+        matrix, get_codes = self._check_input(X, batch)
+        indices = resolve_gene_indices(
+            "genes", genes, matrix.shape[1], getattr(self, "feature_names_in_", None)
+        )
+        model = replace(self.model_.select_genes(indices), target_sum=1.0)
 
         def sum_moments(chunk: CSR, rows: slice) -> Array:
-            statistics = [Posterior.get_estimate, Posterior.compute_std]
-            (mean, std), groups = restricted._summarize_posterior(
-                chunk, get_codes(rows), statistics, 1.0
-            )
-            augmented = np.column_stack([groups >= 0, mean]).astype(float)
-            return np.asarray(
-                augmented.T @ augmented + np.diag([0, *(std.astype(float) ** 2).sum(axis=0)])
-            )
+            layers = model.transform_chunk(chunk, get_codes(rows), ["std"]).layers
+            return sum_gene_moments(layers[MAIN_LAYER], layers["std"], np.diff(chunk.indptr) > 0)
 
-        moments: Any = sum(self._map_chunks(sum_moments, matrix))
-        covariance = moments[1:, 1:] - safe_divide(
-            np.outer(moments[0, 1:], moments[0, 1:]), moments[0, 0]
-        )
-        scale = np.sqrt(np.maximum(covariance.diagonal(), 0))
-        correlation = safe_divide(covariance, np.outer(scale, scale))
-        np.fill_diagonal(correlation, 1)
-        return correlation
+        return compute_corrected_correlation(sum(self._map_chunks(sum_moments, matrix)))
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Return the names of the output columns."""
         return np.asarray(super().get_feature_names_out(input_features)[self.genes_])
+
+
+def _format_verdict(gain: float, qvalues: Array) -> str:
+    if np.isnan(gain):
+        return (
+            "No gain can be claimed: these values do not look like UMI counts, so splitting "
+            "them only rewards copying the input. CPARIImputer suits read counts and TPM."
+        )
+    if gain > 0:
+        return (
+            f"Held-out molecules are predicted {np.expm1(gain / 1000):.1%} better than "
+            f"without cell types. {(qvalues <= FALSE_DISCOVERY_RATE).sum():,} genes "
+            "depend on cell state; the others were only shrunk towards their mean."
+        )
+    return (
+        "No gain: no smoother predicts held-out molecules better than the pooled "
+        "profile, so counts were only shrunk towards it. Use the raw counts."
+    )

@@ -1,19 +1,22 @@
-"""Fitting a `DenoiserModel`: partition, evidence per gene, and one model per part."""
+"""Fitting the denoiser: the router, the evidence per gene, and one model per part."""
 
 from collections.abc import Mapping
-from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import xlogy
+import pandas as pd
+from scipy.special import gammaln, xlogy
 from scipy.stats import false_discovery_control
 
+from skimpute.imputers._model import describe_sample
 from skimpute.imputers.stacking._dispersion import SHAPES, fit_pooled_shapes
-from skimpute.imputers.stacking._evidence import compute_score_pvalues, compute_state_pvalues
-from skimpute.imputers.stacking._model import DenoiserModel, Part
-from skimpute.imputers.stacking._partition import Partition
-from skimpute.imputers.stacking._posterior import GeneParameters, clip_spikes
-from skimpute.imputers.stacking._state_model import StateModel
+from skimpute.imputers.stacking._levels import count_fractions, find_gene_levels
+from skimpute.imputers.stacking._model import TissueModel
+from skimpute.imputers.stacking._posterior import GeneParameters, MisfitRule, compute_deviances
+from skimpute.imputers.stacking._router import TissueRouter
+from skimpute.imputers.stacking._score_test import compute_score_pvalues, compute_state_pvalues
+from skimpute.imputers.stacking._state_model import StateModel, fit_state_model
+from skimpute.preprocessing import clip_spikes
 from skimpute.utils import (
     CSR,
     Array,
@@ -26,29 +29,23 @@ from skimpute.utils import (
     compute_row_totals,
     draw_sample,
     encode_one_hot,
+    hash_rows,
     predict_centroids,
+    replace_data,
     safe_divide,
+    select_spaced_indices,
     take_columns,
     to_dense,
 )
 
 #: Most genes of real data have structure, so a rate of 0.05 would admit about 4% of null genes.
 FALSE_DISCOVERY_RATE = 0.01
-#: One part's neighbour search and factorisations use at most this many cells, or a third of
-#: ``max_cells`` if that is more.
+#: One part's factorisations use at most this many cells, or a third of ``max_cells`` if more.
 _MAX_PART_CELLS = 6000
-#: A gene is off where its prior is below this fraction of its highest cluster level.
-_OFF_FRACTION = 1 / 25
-#: ...and below this count at the mean depth. Above it, zeros are mostly sampling noise.
-_MAX_OFF_COUNT = 0.15
-#: A gene can be off only if some cluster has this mean count. For a rarer gene the cluster levels
-#: are too noisy to tell off from on.
-_MIN_MARKER_COUNT = 0.25
-#: Markers of other parts are off in a part, the rarest first, up to this fraction of its molecules.
-#: Without a limit, a tissue would lose every gene that another tissue expresses more highly.
-_MAX_FOREIGN_FRACTION = 5e-4
-#: Pseudo-cells of the pooled profile per cluster, so that a tiny cluster sets no peak level.
-_CLUSTER_PRIOR_CELLS = 10
+#: A cell is a misfit from this multiple of the median deviance, or of the number of modules.
+_MISFIT_FACTOR = 3
+#: Identical rows are copies if chance would give a row an equal with less than this probability.
+_MAX_COINCIDENCE = 1e-4
 #: The cell's total is restored through the structured genes only if they hold this fraction of
 #: the molecules. Fewer would be distorted by the noise of all other genes.
 _MIN_RESCALED_FRACTION = 0.25
@@ -57,82 +54,117 @@ _MIN_RESCALED_FRACTION = 0.25
 _MAX_SHAPE_PER_SQRT_MEAN = 20
 
 
-class FitResult(NamedTuple):
-    """A fitted model, with each gene's q-value and each sampled cell's labels."""
+class _PartFit(NamedTuple):
+    """What is known of one part before the parts are compared."""
 
-    model: DenoiserModel
-    qvalues: Array
-    parts: Array
-    groups: Array
-    clusters: Array
+    genes: Array
+    state_model: StateModel | None
+    #: For each tier, the gamma shapes of ``genes``.
+    shapes: Array
+    #: The histogram of the fractions of ``genes``, from `count_fractions`.
+    histogram: Array
+    misfit: MisfitRule | None
+    #: Each of ``genes``' held-out gain, in nats per molecule of them all.
+    gains: Array
 
 
-def fit_model(
+def fit_denoiser(
     sample: Sample,
     templates: Mapping[str, Estimator],
     holdout: float,
     max_cells: int,
+    keep_zeros: bool,
     rng: np.random.Generator,
-    n_jobs: int | None,
-) -> FitResult:
-    """Fit the model to ``sample``."""
-    X, totals = sample.X, compute_row_totals(sample.X)
-    partition = Partition(X, rng)
-    part_labels = partition.predict(X)
-    members = [np.flatnonzero(part_labels == part) for part in range(partition.n_parts)]
+) -> dict[str, Any]:
+    """Return the fields of a `DenoiserModel` that are learned from ``sample``."""
+    distinct, inverse = _merge_repeated_rows(sample)
+    X, totals = distinct.X, compute_row_totals(distinct.X)
+    router = TissueRouter(X, rng)
+    part_labels = router.predict(X)[0]
+    members = [np.flatnonzero(part_labels == part) for part in range(router.n_parts)]
     subsamples = [
-        _subsample_part(sample, rows, max(_MAX_PART_CELLS, max_cells // 3), rng) for rows in members
+        _subsample_part(distinct, rows, max(_MAX_PART_CELLS, max_cells // 3), rng)
+        for rows in members
     ]
     clipped = [clip_spikes(subsample.X) for subsample in subsamples]
-    pvalues = [
-        compute_state_pvalues(s.X, c, rng, n_jobs) for s, c in zip(subsamples, clipped, strict=True)
-    ]
+    pvalues = [compute_state_pvalues(s.X, c, rng) for s, c in zip(subsamples, clipped, strict=True)]
     pooled = [_fit_pooled_genes(s, c) for s, c in zip(subsamples, clipped, strict=True)]
     overall = pooled[0]
-    if partition.n_parts > 1:
-        design = encode_one_hot(part_labels, partition.n_parts)
-        overall = _fit_pooled_genes(sample, clip_spikes(X))
-        pvalues.append(compute_score_pvalues(X, totals, design, [partition.n_parts]))
+    if router.n_parts > 1:
+        overall = _fit_pooled_genes(distinct, clip_spikes(X))
+        design = encode_one_hot(part_labels, router.n_parts)
+        pvalues.append(compute_score_pvalues(X, totals, design, [router.n_parts]))
     is_detected = compute_gene_moments(X).detected > 0
     qvalues = _adjust_pvalues(np.minimum(len(pvalues) * np.min(pvalues, axis=0), 1), is_detected)
     has_evidence = qvalues <= FALSE_DISCOVERY_RATE
 
-    state_models, part_genes = [], []
     groups, clusters = np.zeros((2, X.shape[0]), np.int64)
-    offsets = [(0, 0)]
+    fits, offsets = [], [(0, 0)]
     for rows, subsample, part_pvalues in zip(members, subsamples, pvalues, strict=False):
         genes = np.flatnonzero(
             has_evidence & (_adjust_pvalues(part_pvalues, is_detected) <= FALSE_DISCOVERY_RATE)
         )
-        groups[rows], clusters[rows] = offsets[-1]
-        model, sizes = None, (1, 1)
-        if len(genes) > 1:
-            model = StateModel(
-                take_columns(subsample.X, genes), subsample.weight, templates, holdout, rng, n_jobs
-            )
-            points = model.points
+        fit, points = _fit_part(subsample, genes, templates, holdout, rng)
+        groups[rows], clusters[rows], sizes = *offsets[-1], (1, 1)
+        if (model := fit.state_model) is not None:
             if len(rows) > len(points):
                 points = model.embedding.transform(take_columns(X[rows], genes))
             groups[rows] += model.coarse_groups.predict(points)
             clusters[rows] += predict_centroids(points, model.centroids)
             sizes = model.coarse_groups.n_groups, len(model.centroids)
-        state_models.append(model)
-        part_genes.append(genes if model else genes[:0])
+        fits.append(fit)
         offsets.append((offsets[-1][0] + sizes[0], offsets[-1][1] + sizes[1]))
 
-    off_levels = _compute_off_levels(X, clusters, [first_cluster for _, first_cluster in offsets])
-    parts = [
-        Part(
-            *_build_parameters(
-                np.where(has_evidence, own, overall), genes, model, off_level * has_evidence
-            ),
-            *offset,
-        )
-        for own, genes, model, off_level, offset in zip(
-            pooled, part_genes, state_models, off_levels, offsets, strict=False
+    statistics = [np.where(has_evidence, part_statistics, overall) for part_statistics in pooled]
+    call_levels, off_levels = find_gene_levels(
+        [
+            _build_histogram(fit, part[0], len(rows))
+            for fit, part, rows in zip(fits, statistics, members, strict=True)
+        ]
+    )
+    tissues = [
+        _build_tissue(fit, part_statistics, off_level * keep_zeros, *offset)
+        for fit, part_statistics, off_level, offset in zip(
+            fits, statistics, off_levels, offsets, strict=False
         )
     ]
-    return FitResult(DenoiserModel(partition, parts), qvalues, part_labels, groups, clusters)
+    weights, gains, molecules = _summarize_parts(
+        tissues, fits, members, distinct, groups, len(templates) + 2
+    )
+    return describe_sample(sample, groups[inverse], clusters[inverse]) | {
+        "router": router,
+        "tissues": tissues,
+        "largest_part": int(
+            np.argmax(
+                [len(rows) * bool(len(fit.genes)) for rows, fit in zip(members, fits, strict=True)]
+            )
+        ),
+        "qvalues": qvalues,
+        "call_levels": call_levels,
+        "candidate_names": ["pooled", "group", *templates],
+        "weights": to_dense(weights),
+        "gain": float(1000 * safe_divide(gains.sum(), molecules.sum())),
+        "gene_gain": 1000 * safe_divide(gains, molecules),
+    }
+
+
+def _merge_repeated_rows(sample: Sample) -> tuple[Sample, Array]:
+    """Return ``sample`` with one row for each set of copies, and each row's index in it.
+
+    Copies share their noise, which would pass for structure. Shallow cells are equal by chance.
+    """
+    X, keys = sample.X, hash_rows(sample.X)
+    if len(np.unique(keys)) == len(keys):
+        return sample, np.arange(len(keys))
+    log_terms = X.data * np.log(compute_pooled_profile(X))[X.indices] - gammaln(X.data + 1.0)
+    log_probability = gammaln(compute_row_totals(X) + 1) + compute_row_totals(
+        replace_data(X, log_terms)
+    )
+    is_common = log_probability + np.log(len(keys)) > np.log(_MAX_COINCIDENCE)
+    inverse = pd.factorize(np.where(is_common, np.arange(len(keys), dtype=np.uint64), keys))[0]
+    rows, weight = np.unique(inverse, return_index=True)[1], np.bincount(inverse, sample.weight)
+    weight /= np.bincount(inverse)
+    return Sample(X[rows], sample.indices[rows], weight / weight.mean()), inverse
 
 
 def _subsample_part(
@@ -151,29 +183,45 @@ def _adjust_pvalues(pvalues: Array, is_tested: Array) -> Array:
     return qvalues
 
 
-def _compute_off_levels(X: CSR, clusters: Array, first_clusters: list[int]) -> list[Array]:
-    """Return, for each part, the fraction below which each gene is off; 0 if it is never off."""
-    all_sums = compute_group_sums(X, clusters, first_clusters[-1])
-    all_sizes = np.bincount(clusters, minlength=first_clusters[-1])
-    peaks, profiles, limits = [], [], []
-    for start, stop in pairwise(first_clusters):
-        sums, sizes = all_sums[start:stop], all_sizes[start:stop]
-        profiles.append(sums.sum(axis=0) / sums.sum())
-        limits.append(_MAX_OFF_COUNT * sizes.sum() / sums.sum())
-        sums = sums + _CLUSTER_PRIOR_CELLS * sums.sum(axis=0) / sizes.sum()
-        is_marker = (sums / (sizes + _CLUSTER_PRIOR_CELLS)[:, None]).max(
-            axis=0
-        ) >= _MIN_MARKER_COUNT
-        peaks.append((sums / sums.sum(axis=1, keepdims=True)).max(axis=0) * is_marker)
-    levels, overall_peak = [], np.max(peaks, axis=0)
-    for peak, profile, limit in zip(peaks, profiles, limits, strict=True):
-        foreign = np.flatnonzero((profile < _OFF_FRACTION * overall_peak) & (peak < overall_peak))
-        foreign = foreign[np.argsort(profile[foreign], kind="stable")]
-        foreign = foreign[np.cumsum(profile[foreign]) <= _MAX_FOREIGN_FRACTION]
-        level = _OFF_FRACTION * peak
-        level[foreign] = _OFF_FRACTION * overall_peak[foreign]
-        levels.append(np.minimum(level, limit))
-    return levels
+def _fit_part(
+    sample: Sample,
+    genes: Array,
+    templates: Mapping[str, Estimator],
+    holdout: float,
+    rng: np.random.Generator,
+) -> tuple[_PartFit, Array]:
+    """Return the fit of a part's structured ``genes``, and the coordinates of its cells."""
+    if len(genes) < 2:
+        histogram = count_fractions(np.empty((0, 0), np.float32), np.empty(0))
+        return _PartFit(genes[:0], None, np.empty((1, 0)), histogram, None, np.empty(0)), np.empty(
+            0
+        )
+    model, mixing, n_held_out, cells, priors = fit_state_model(
+        take_columns(sample.X, genes), sample.weight, templates, holdout, rng
+    )
+    sums = compute_group_sums(
+        cells.counts, predict_centroids(cells.points, model.centroids), len(model.centroids)
+    )
+    modules = np.zeros(sample.X.shape[1], np.int32)
+    modules[genes] = 1 + safe_divide(sums, sums.sum(axis=1, keepdims=True)).argmax(axis=0)
+    rows = select_spaced_indices(len(priors), 500)
+    deviances = compute_deviances(
+        priors[rows], cells.counts[rows], mixing.shapes[-1], modules[genes], len(sums) + 1
+    )
+    misfit = MisfitRule(
+        modules, len(sums) + 1, _MISFIT_FACTOR * max(float(np.median(deviances)), len(sums))
+    )
+    histogram = count_fractions(priors, compute_row_totals(sample.X))
+    return _PartFit(
+        genes, model, mixing.shapes, histogram, misfit, safe_divide(mixing.gene_gains, n_held_out)
+    ), cells.points
+
+
+def _build_histogram(fit: _PartFit, profile: Array, n_cells: int) -> Array:
+    """Return a part's histogram of all genes; those without structure are constant."""
+    histogram = count_fractions(to_dense(profile[None]), np.ones(1))
+    histogram[:, fit.genes] = safe_divide(fit.histogram, fit.histogram.sum(axis=0))
+    return histogram * n_cells
 
 
 def _fit_pooled_genes(sample: Sample, clipped: CSR) -> Array:
@@ -183,64 +231,75 @@ def _fit_pooled_genes(sample: Sample, clipped: CSR) -> Array:
     return np.array([fractions, mean, fit_pooled_shapes(clipped, totals), mean * len(totals)])
 
 
-def _build_parameters(
-    pooled: Array, genes: Array, model: StateModel | None, off_level: Array
-) -> tuple[Array, Array, StateModel | None, list[GeneParameters], Array, bool]:
-    """Return the leading fields of a `Part`."""
-    profile, mean, pooled_shapes, molecules = pooled
+def _build_tissue(
+    fit: _PartFit, statistics: Array, off_level: Array, first_group: int, first_cluster: int
+) -> TissueModel:
+    profile, mean, pooled_shapes, molecules = statistics
     is_structured = np.zeros(len(profile))
-    is_structured[genes] = 1
-    shapes = np.tile(pooled_shapes, (1 if model is None else len(model.mixing.shapes), 1))
-    if model is not None:
-        shapes[:, genes] = model.mixing.shapes
+    is_structured[fit.genes] = 1
+    shapes = np.tile(pooled_shapes, (len(fit.shapes), 1))
+    shapes[:, fit.genes] = fit.shapes
     # The prior's mean is itself estimated, with a relative variance of 1 / molecules.
     uncertainty_shapes = 1 / (1 / shapes + 1 / np.maximum(molecules, 1))
     shapes = np.maximum(np.minimum(shapes, _MAX_SHAPE_PER_SQRT_MEAN * np.sqrt(mean)), SHAPES[0])
     parameters = [
         GeneParameters(
             *to_dense(
-                [is_structured, shape, np.where(mean > 0, mean / (mean + shape), 1), off_level]
+                np.array(
+                    [is_structured, shape, np.where(mean > 0, mean / (mean + shape), 1), off_level]
+                )
             )
         )
         for shape in shapes
     ]
-    rescale = bool(profile[genes].sum() >= _MIN_RESCALED_FRACTION)
-    return to_dense(profile), genes, model, parameters, to_dense(uncertainty_shapes), rescale
+    rescale = bool(profile[fit.genes].sum() >= _MIN_RESCALED_FRACTION)
+    return TissueModel(
+        to_dense(profile),
+        fit.genes,
+        fit.state_model,
+        parameters,
+        to_dense(uncertainty_shapes),
+        rescale,
+        first_group,
+        first_cluster,
+        fit.misfit,
+    )
 
 
-def summarize_fit(
-    result: FitResult, sample: Sample, holdout: float, n_candidates: int
+def _summarize_parts(
+    tissues: list[TissueModel],
+    fits: list[_PartFit],
+    members: list[Array],
+    sample: Sample,
+    groups: Array,
+    n_candidates: int,
 ) -> tuple[Array, Array, Array]:
-    """Return each gene's mean candidate weights, held-out gain in nats, and held-out molecules."""
+    """Return each gene's mean candidate weights, its held-out gain in nats, and its molecules."""
     n_genes, totals = sample.X.shape[1], compute_row_totals(sample.X)
     weights, (gains, molecules) = np.zeros((n_candidates, n_genes)), np.zeros((2, n_genes))
     overall = compute_pooled_profile(sample.X, sample.weight)
-    for index, part in enumerate(result.model.parts):
-        rows = result.parts == index
-        part_molecules = holdout * (sample.weight * totals)[rows].sum() * part.profile
+    for tissue, fit, rows in zip(tissues, fits, members, strict=True):
+        part_molecules = (sample.weight * totals)[rows].sum() * tissue.profile
         part_weights = np.zeros_like(weights)
         part_weights[0] = 1
-        if (model := part.state_model) is not None:
-            tiers = model.mixing.tiers[result.groups[rows] - part.first_group]
+        if (model := tissue.state_model) is not None:
+            tiers = model.tiers[groups[rows] - tissue.first_group]
             tier_fractions = (
-                np.bincount(tiers, sample.weight[rows], len(model.mixing.weights))
+                np.bincount(tiers, sample.weight[rows], len(model.weights))
                 / sample.weight[rows].sum()
             )
-            part_weights[:, part.genes] = np.tensordot(tier_fractions, model.mixing.weights, 1)
-            scale = safe_divide(part_molecules[part.genes].sum(), model.held_out_molecules.sum())
-            gains[part.genes] += scale * model.mixing.gene_gains
-        if len(result.model.parts) > 1:
-            gains += _compute_part_gain(part, overall, totals[rows].mean()) * part_molecules.sum()
+            part_weights[:, tissue.genes] = np.tensordot(tier_fractions, model.weights, 1)
+            gains[tissue.genes] += part_molecules[tissue.genes].sum() * fit.gains
+        if len(tissues) > 1:
+            # The Poisson divergence of the part's profile, times the weight that the update leaves
+            # it.
+            divergence = xlogy(tissue.profile, tissue.profile / overall) - tissue.profile + overall
+            shapes = tissue.parameters[0].shape
+            gains += (
+                divergence
+                * (shapes / (shapes + totals[rows].mean() * tissue.profile)) ** 2
+                * part_molecules.sum()
+            )
         weights += part_weights * sample.weight[rows].sum() / sample.weight.sum()
         molecules += part_molecules
     return weights, gains, molecules
-
-
-def _compute_part_gain(part: Part, overall: Array, depth: float) -> Array:
-    """Return each gene's gain per molecule of a part's profile over the ``overall`` one, in nats.
-
-    It is the Poisson divergence, times the weight that the update leaves to the prior.
-    """
-    divergence = xlogy(part.profile, part.profile / overall) - part.profile + overall
-    shapes = part.parameters[0].shape
-    return np.asarray(divergence * (shapes / (shapes + depth * part.profile)) ** 2)

@@ -76,7 +76,13 @@ def predict_mixture(
     out = np.zeros((len(cells.totals), weights.shape[1]), np.float32)
     for candidate, weight in zip(candidates, weights, strict=True):
         if weight.any():
-            _add_weighted(out, to_dense(candidate.shares(cells)), weight, to_dense(cells.totals))
+            fractions = to_dense(candidate.shares(cells))
+            if fractions.shape != out.shape:
+                raise ValueError(
+                    f"{type(candidate).__name__}.shares gave the shape {fractions.shape}; "
+                    f"expected {out.shape}."
+                )
+            _add_weighted(out, fractions, weight, to_dense(cells.totals))
     return out
 
 
@@ -86,7 +92,6 @@ def fit_mixing(
     held_out: CSR,
     odds: float,
     n_groups: int,
-    n_jobs: int | None,
 ) -> Mixing:
     """Fit the `Mixing` to ``held_out``, which has ``odds`` times the molecules of ``cells``."""
     n_genes = held_out.shape[1]
@@ -109,7 +114,7 @@ def fit_mixing(
         return np.array(values), np.array(exposure, float)
 
     values, exposures = zip(
-        *map_in_threads(predict_candidates, range(len(steps)), n_jobs), strict=True
+        *map_in_threads(predict_candidates, range(len(steps)), None), strict=True
     )
     entries, exposure = sp.vstack(step_held_out, format="csr"), np.sum(exposures, axis=0)
     _, mean, variance = compute_gene_moments(cells.counts)
@@ -127,7 +132,7 @@ def fit_mixing(
             odds * exposure[:size] @ members,
         )
 
-    for tier, fitted in enumerate(map_in_threads(fit_tier, sizes[1:], n_jobs), 1):
+    for tier, fitted in enumerate(map_in_threads(fit_tier, sizes[1:], None), 1):
         weights[tier, : len(fitted)] = fitted[:, strata]
 
     def evaluate_step(step: int) -> Array:
@@ -143,11 +148,11 @@ def fit_mixing(
 
     likelihood = np.zeros((n_groups, _N_TIERS, len(SHAPES), n_genes))
     for rows, result in zip(
-        steps, map_in_threads(evaluate_step, range(len(steps)), n_jobs), strict=True
+        steps, map_in_threads(evaluate_step, range(len(steps)), None), strict=True
     ):
         likelihood[cells.groups[rows[0]]] += result
     overall = likelihood.sum(axis=0)
-    shapes = np.array(list(map_in_threads(partial(shrink_shapes, strata=strata), overall, n_jobs)))
+    shapes = np.array(list(map_in_threads(partial(shrink_shapes, strata=strata), overall, None)))
     # Tiers are compared at one shape per stratum, since per-gene shapes overfit these molecules.
     best = (overall @ members).argmax(axis=1)[:, strata]
     gains = np.take_along_axis(likelihood, best[None, :, None, :], axis=2)[:, :, 0]

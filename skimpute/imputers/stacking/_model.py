@@ -1,28 +1,42 @@
-"""The denoiser's fitted model: parts, and priors for all genes."""
+"""The denoiser's fitted model: a router, and a model of each part for all genes."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from skimpute.imputers._groups import iter_group_chunks
+from skimpute.imputers._model import EMBEDDING, GROUP, SAMPLE_MODEL_FIELDS, SampleModel
 from skimpute.imputers.stacking._mixing import get_step_size
-from skimpute.imputers.stacking._partition import Partition
-from skimpute.imputers.stacking._posterior import GeneParameters
+from skimpute.imputers.stacking._posterior import GeneParameters, MisfitRule, apply_posterior
+from skimpute.imputers.stacking._router import TissueRouter
 from skimpute.imputers.stacking._state_model import StateModel
+from skimpute.imputers.stacking._uncertainty import Posterior, PosteriorModel
+from skimpute.preprocessing import SPIKE_OFFSET, SPIKE_SLOPE
 from skimpute.utils import (
     CSR,
+    MIN_POOLED_CELLS,
     Array,
+    CellFeatures,
+    check_sizes,
     compile_kernel,
     compute_row_totals,
     predict_centroids,
+    register_state,
+    scatter_rows,
     take_columns,
     to_dense,
 )
 
 
-class Part(NamedTuple):
+@register_state(
+    "tissue_model",
+    {"profile": "features", "genes": "_ < features", "uncertainty_shapes": "_ features"},
+)
+class TissueModel(NamedTuple):
     """The model of one part of the cells."""
 
     #: The pooled fraction of each gene.
@@ -36,69 +50,175 @@ class Part(NamedTuple):
     rescale: bool
     first_group: int
     first_cluster: int
+    misfit: MisfitRule | None
 
 
-class Prior(NamedTuple):
+class _RoutedCells(NamedTuple):
+    """The rows of a chunk that belong to one part."""
+
+    tissue: TissueModel
+    rows: Array
+    counts: CSR
+    #: ``None`` in a part without structure.
+    features: CellFeatures | None
+    annotations: dict[str, Array]
+
+
+class _Prior(NamedTuple):
     """The prior of some rows of a chunk, which share a part and a tier."""
 
+    tissue: TissueModel
+    tier: int
     rows: Array
     counts: CSR
     expected: Array
-    groups: Array
     clusters: Array
-    part: Part
-    tier: int
+    annotations: dict[str, Array]
 
 
-class DenoiserModel(NamedTuple):
-    """Routes cells to parts and predicts their priors."""
+@register_state(
+    "denoiser_model",
+    SAMPLE_MODEL_FIELDS
+    | dict.fromkeys(["qvalues", "gene_gain", "call_levels"], "features")
+    | {"weights": "_ features"},
+    reveals=lambda model: (
+        f"a profile of only {model.n_cells} cells" * (model.n_cells < MIN_POOLED_CELLS)
+    ),
+)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DenoiserModel(PosteriorModel, SampleModel):
+    """Routes cells to parts, predicts their priors, and updates those with their counts."""
 
-    partition: Partition
-    parts: list[Part]
+    router: TissueRouter
+    tissues: list[TissueModel]
+    #: The index of the part with the most cells that has structure.
+    largest_part: int
+    qvalues: Array
+    call_levels: Array
+    candidate_names: list[str]
+    #: Each candidate's mean weight for each gene.
+    weights: Array
+    gain: float
+    gene_gain: Array
+    verdict: str
+    spike: tuple[float, float] = (float(SPIKE_OFFSET), float(SPIKE_SLOPE))
 
-    def iter_priors(self, X: CSR) -> Iterator[Prior]:
-        """Yield the priors of all rows of ``X``, in steps that fit in the processor's cache."""
-        part_labels, step_size = self.partition.predict(X), get_step_size(X.shape[1] // 2)
-        for part_rows in iter_group_chunks(part_labels, X.shape[0]):
-            part = self.parts[part_labels[part_rows[0]]]
-            counts = X if len(part_rows) == X.shape[0] else X[part_rows]
-            totals, model = to_dense(compute_row_totals(counts)), part.state_model
-            tiers = groups = clusters = np.zeros(len(part_rows), np.int64)
-            if model is not None:
-                cells = model.build_cell_features(take_columns(counts, part.genes))
-                groups, clusters = cells.groups, predict_centroids(cells.points, model.centroids)
-                tiers = model.mixing.tiers[groups]
-            for rows in iter_group_chunks(tiers, step_size):
-                tier = tiers[rows[0]]
-                structured = (
-                    np.empty((len(rows), 0), np.float32)
-                    if model is None
-                    else model.predict_prior(cells.take(rows), tier)
+    def _route_cells(self, X: CSR) -> Iterator[_RoutedCells]:
+        labels, shared_points = self.router.predict(X)
+        width = max([1, *(t.state_model.centroids.shape[1] for t in self.tissues if t.state_model)])
+        for rows in iter_group_chunks(labels, X.shape[0]):
+            tissue, features = self.tissues[labels[rows[0]]], None
+            counts = X if len(rows) == X.shape[0] else X[rows]
+            groups, points = np.full(len(rows), tissue.first_group), np.zeros((len(rows), width))
+            if tissue.state_model is not None:
+                features = tissue.state_model.build_cell_features(
+                    take_columns(counts, tissue.genes)
                 )
-                expected = _assemble_prior(totals[rows], part.profile, part.genes, structured)
-                labels = groups[rows] + part.first_group, clusters[rows] + part.first_cluster
-                yield Prior(part_rows[rows], counts[rows], expected, *labels, part, tier)
+                groups += features.groups
+                points[:, : features.points.shape[1]] = features.points
+            annotations = {
+                GROUP: np.where(np.diff(counts.indptr) > 0, groups, -1),
+                EMBEDDING: to_dense(np.hstack([shared_points[rows], points])),
+            }
+            yield _RoutedCells(tissue, rows, counts, features, annotations)
+
+    def _iter_priors(self, X: CSR) -> Iterator[_Prior]:
+        """Yield the priors of all rows of ``X``, in steps that fit in the processor's cache."""
+        for tissue, part_rows, counts, features, annotations in self._route_cells(X):
+            totals, model = to_dense(compute_row_totals(counts)), tissue.state_model
+            tiers = clusters = np.zeros(len(part_rows), np.int64)
+            if model is not None and features is not None:
+                tiers, clusters = (
+                    model.tiers[features.groups],
+                    predict_centroids(features.points, model.centroids),
+                )
+            for rows in iter_group_chunks(tiers, get_step_size(X.shape[1] // 2)):
+                tier, structured = tiers[rows[0]], np.empty((len(rows), 0), np.float32)
+                if model is not None and features is not None:
+                    structured = model.predict_prior(features.take(rows), tier)
+                check_sizes(len(tissue.genes), structured.shape[1])
+                expected = _assemble_prior(totals[rows], tissue.profile, tissue.genes, structured)
+                selected = {name: values[rows] for name, values in annotations.items()}
+                yield _Prior(
+                    tissue,
+                    tier,
+                    part_rows[rows],
+                    counts[rows],
+                    expected,
+                    clusters[rows] + tissue.first_cluster,
+                    selected,
+                )
+
+    def iter_posteriors(
+        self, X: CSR, batch_codes: Array | None, with_uncertainty: bool
+    ) -> Iterator[tuple[Array, Posterior, dict[str, Array]]]:
+        for tissue, tier, rows, counts, estimate, clusters, annotations in self._iter_priors(X):
+            self.batch_factors.apply(
+                estimate, None if batch_codes is None else batch_codes[rows], clusters
+            )
+            update = partial(
+                apply_posterior, rescale=tissue.rescale, misfit=tissue.misfit, spike=self.spike
+            )
+            parameters, mean, shapes = tissue.parameters[tier], np.empty(0), np.empty(0)
+            if with_uncertainty:
+                # An off gene's expected count is small but not zero.
+                mean = estimate.copy()
+                update(
+                    mean, counts, parameters._replace(off_level=np.zeros_like(parameters.off_level))
+                )
+                shapes = to_dense(counts) + tissue.uncertainty_shapes[tier]
+                # The cell's true depth is uncertain too, with the shape of its total.
+                depth_shapes = to_dense(compute_row_totals(counts))[:, None] + 1
+                shapes *= depth_shapes / (shapes + depth_shapes + 1)
+            update(estimate, counts, parameters)
+            yield rows, Posterior(counts, estimate, mean, shapes, self.call_levels), annotations
+
+    def _predict_expected(self, chunk: CSR) -> tuple[CSR, Array, Array]:
+        expected, clusters = np.empty(chunk.shape, np.float32), np.empty(chunk.shape[0], np.int64)
+        for prior in self._iter_priors(chunk):
+            expected[prior.rows], clusters[prior.rows] = prior.expected, prior.clusters
+        return chunk, expected, clusters
+
+    def _annotate(self, chunk: CSR, batch_codes: Array | None) -> dict[str, Array]:
+        annotations: dict[str, Array] = {}
+        for cells in self._route_cells(chunk):
+            scatter_rows(annotations, chunk.shape[0], cells.rows, cells.annotations)
+        return annotations
 
     def get_cluster_coordinates(self) -> Array:
         """Return the clusters' centroids, with parts further apart than any two of one part."""
         centroids = [
-            part.state_model.centroids if part.state_model else np.zeros((1, 1))
-            for part in self.parts
+            t.state_model.centroids if t.state_model else np.zeros((1, 1)) for t in self.tissues
         ]
         # Each part's points lie in the unit ball, so they are at most 2 apart.
         padded = [np.pad(points, ((0, 0), (0, 1)), constant_values=2) for points in centroids]
         return np.asarray(block_diag(*padded))
 
-    def predict_groups(self, X: CSR) -> Array:
-        """Return the coarse group of each row."""
-        part_labels, groups = self.partition.predict(X), np.zeros(X.shape[0], np.int64)
-        for rows in iter_group_chunks(part_labels, X.shape[0]):
-            part = self.parts[part_labels[rows[0]]]
-            groups[rows] = part.first_group
-            if (model := part.state_model) is not None:
-                points = model.embedding.transform(take_columns(X[rows], part.genes))
-                groups[rows] += model.coarse_groups.predict(points)
-        return groups
+    def select_genes(self, genes: Array | None) -> Self:
+        """Return this model with other output columns; ``None`` is all."""
+        return replace(
+            self,
+            genes=np.arange(self.n_features) if genes is None else genes,
+            is_subset=genes is not None,
+        )
+
+    def annotate_genes(self) -> dict[str, Array]:
+        return {"qvalue": self.qvalues}
+
+    def describe_fit(self) -> dict[str, Any]:
+        return {"gain": np.array([self.gain]), "verdict": self.verdict}
+
+    def get_attributes(self) -> dict[str, Any]:
+        largest = self.tissues[self.largest_part].state_model
+        return super().get_attributes() | {
+            "gain_": self.gain,
+            "gene_gain_": self.gene_gain[self.genes],
+            "gene_qvalues_": self.qvalues[self.genes],
+            "weights_": dict(zip(self.candidate_names, self.weights[:, self.genes], strict=True)),
+            "verdict_": self.verdict,
+            "n_parts_": len(self.tissues),
+            "candidates_": largest.candidates if largest else {},
+        }
 
 
 @compile_kernel()

@@ -1,22 +1,27 @@
 """The update of prior expected counts with a cell's own counts."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from skimpute.preprocessing import SPIKE_OFFSET, SPIKE_SLOPE
 from skimpute.utils import (
     CSR,
     Array,
+    check_sizes,
     compile_kernel,
-    compute_gene_moments,
     compute_row_totals,
-    replace_data,
+    register_state,
     safe_divide,
-    scale_entries,
     to_dense,
 )
 
 
+@register_state(
+    "gene_parameters",
+    dict.fromkeys(["is_structured", "shape", "count_weight", "off_level"], "genes"),
+)
 class GeneParameters(NamedTuple):
     """How each gene's prior ``m`` is updated with its count ``x``: float32 arrays by gene."""
 
@@ -29,22 +34,89 @@ class GeneParameters(NamedTuple):
     off_level: Array
 
 
-#: A count above ``3 + 4 * mean`` has a probability of about 1e-4 under a negative binomial of
-#: size 5. The excess is a spike: it is kept as observed, and excluded from the gene's statistics.
-SPIKE_OFFSET, SPIKE_SLOPE = np.float32(3), np.float32(4)
+@register_state("misfit_rule", {"modules": "_ < modules", "n_modules": "=modules"})
+class MisfitRule(NamedTuple):
+    """How a cell that the prior does not fit stays near its own counts."""
+
+    #: The cluster in which each gene is highest. Module 0 holds the genes without structure.
+    modules: Array
+    n_modules: int
+    #: A cell whose deviance over the modules is above this gets the weight ``1 - threshold /
+    #: deviance`` on its own counts.
+    threshold: float
+    #: The prior number of a cell's counts that do not come from the prior.
+    outlier_prior: float = 0.05
 
 
-def clip_spikes(X: CSR) -> CSR:
-    """Return the counts ``X`` without their spikes over the pooled profile."""
-    totals, clipped = compute_row_totals(X), X
-    ones = replace_data(X, np.ones_like(X.data))
-    # The second round uses a profile that the spikes have not raised.
-    for _ in range(2):
-        profile = to_dense(safe_divide(compute_gene_moments(clipped).mean, totals.mean()))
-        clipped = scale_entries(ones, SPIKE_SLOPE * totals, profile)
-        clipped.data += SPIKE_OFFSET
-        np.minimum(clipped.data, X.data, out=clipped.data)
-    return clipped
+@compile_kernel(error_model="numpy", fastmath=True)
+def _compute_deviances(
+    prior: Array, counts: tuple[Array, Array, Array], shape: Array, modules: Array, n_modules: int
+) -> Array:
+    data, indices, indptr = counts
+    out, weighted = np.zeros(len(prior), np.float32), np.empty(prior.shape[1], np.float32)
+    for i in range(len(prior)):
+        row, observed, expected = (
+            prior[i],
+            np.zeros(n_modules, np.float32),
+            np.zeros(n_modules, np.float32),
+        )
+        # These weights give the sums of gamma-Poisson counts the variance of Poisson counts.
+        for j in range(len(row)):
+            weighted[j] = row[j] * shape[j] / (shape[j] + row[j])
+        for j in range(len(row)):
+            expected[np.uint32(modules[j])] += weighted[j]
+        for entry in range(indptr[i], indptr[i + 1]):
+            j = indices[entry]
+            clipped = min(data[entry], SPIKE_OFFSET + SPIKE_SLOPE * row[j])
+            observed[modules[j]] += clipped * shape[j] / (shape[j] + row[j])
+        for k in range(n_modules):
+            out[i] += 2 * (
+                expected[k]
+                - observed[k]
+                + observed[k] * np.log((observed[k] + 1e-9) / (expected[k] + 1e-9))
+            )
+    return out
+
+
+def compute_deviances(
+    prior: Array, counts: CSR, shape: Array, modules: Array, n_modules: int
+) -> Array:
+    """Return each row's Poisson deviance from ``prior``, in the sums over each module."""
+    check_sizes(prior.shape[1], counts.shape[1], len(shape), len(modules))
+    check_sizes(len(prior), counts.shape[0])
+    return np.asarray(
+        _compute_deviances(
+            prior, (counts.data, counts.indices, counts.indptr), shape, modules, n_modules
+        )
+    )
+
+
+@compile_kernel(error_model="numpy")
+def _weigh_outliers(
+    row: Array, data: Array, indices: Array, shape: Array, outlier_prior: float, own_weight: Array
+) -> None:
+    """Raise ``own_weight`` by the probability that a count does not come from the prior ``row``.
+
+    The alternative is the heavy tail ``1 / (x * (x + 1))``, at a rate that EM fits to the cell.
+    """
+    genes, ratios, size = np.empty(len(data), np.int64), np.empty(len(data)), 0
+    for entry in range(len(data)):
+        x, m, a = float(data[entry]), row[indices[entry]] + 1e-9, float(shape[indices[entry]])
+        if x > 1 + 2 * m and x > 1.5:
+            log_probability = (
+                math.lgamma(x + a)
+                - math.lgamma(a)
+                - math.lgamma(x + 1)
+                - a * np.log1p(m / a)
+                - x * np.log1p(a / m)
+            )
+            genes[size], ratios[size] = indices[entry], np.exp(log_probability) * x * (x + 1)
+            size += 1
+    rate = 1 / (len(data) + 1)
+    for _ in range(5):
+        rate = (np.sum(rate / (rate + ratios[:size])) + outlier_prior) / (len(data) + 1)
+    for k in range(size):
+        own_weight[genes[k]] += (1 - own_weight[genes[k]]) * rate / (rate + ratios[k])
 
 
 @compile_kernel(error_model="numpy", fastmath=True)
@@ -53,50 +125,94 @@ def _update_rows(
     counts: tuple[Array, Array, Array],
     totals: Array,
     genes: GeneParameters,
+    cell_weights: Array,
+    outlier_prior: float,
+    spike: tuple[float, float],
     rescale: bool,
 ) -> None:
     data, indices, indptr = counts
     is_structured, shape, count_weight, off_level = genes
-    n_genes, zero, one = prior.shape[1], np.float32(0), np.float32(1)
-    x, scalable = np.zeros(n_genes, np.float32), np.empty(n_genes, np.float32)
-    flexible, half = np.empty(n_genes, np.float32), np.float32(0.5)
+    n_genes, zero, half, one = prior.shape[1], np.float32(0), np.float32(0.5), np.float32(1)
+    spike_offset, spike_slope = np.float32(spike[0]), np.float32(spike[1])
+    x, own_weight = np.zeros(n_genes, np.float32), np.empty(n_genes, np.float32)
+    structured_mean, count_weighted_mean = (
+        np.empty(n_genes, np.float32),
+        np.empty(n_genes, np.float32),
+    )
     for i in range(len(prior)):
-        row, total = prior[i], totals[i]
+        row, total, entries = prior[i], totals[i], slice(indptr[i], indptr[i + 1])
         for entry in range(indptr[i], indptr[i + 1]):
             x[indices[entry]] = data[entry]
-        fixed_sum = scalable_sum = flexible_sum = prior_sum = noise = zero
         for j in range(n_genes):
-            m, is_on = row[j], row[j] >= off_level[j] * total
-            gamma = m * ((shape[j] + x[j]) / (shape[j] + m)) * is_structured[j]
-            clipped = min(x[j], SPIKE_OFFSET + SPIKE_SLOPE * m)
-            affine = (x[j] + (one - count_weight[j]) * (m - clipped)) * (one - is_structured[j])
-            scalable[j], row[j] = gamma if is_on else zero, affine if is_on else x[j]
-            flexible[j] = scalable[j] * (m / (shape[j] + m))
-            scalable_sum += scalable[j]
-            flexible_sum += flexible[j]
-            prior_sum += m * is_structured[j] if is_on else zero
-            noise += count_weight[j] * (clipped - m) * (one - is_structured[j]) if is_on else zero
+            is_on = row[j] * (one - cell_weights[i]) >= off_level[j] * total
+            own_weight[j] = cell_weights[i] if is_on else one
+        if outlier_prior:
+            _weigh_outliers(row, data[entries], indices[entries], shape, outlier_prior, own_weight)
+        fixed_sum = structured_sum = count_weighted_sum = prior_sum = residual_sum = zero
+        for j in range(n_genes):
+            m, model_weight = row[j], one - own_weight[j]
+            structured, unstructured = (
+                model_weight * is_structured[j],
+                model_weight * (one - is_structured[j]),
+            )
+            clipped = min(x[j], spike_offset + spike_slope * m)
+            structured_mean[j] = m * ((shape[j] + x[j]) / (shape[j] + m)) * structured
+            count_weighted_mean[j] = structured_mean[j] * (m / (shape[j] + m))
+            row[j] = (
+                x[j] * (one - structured) + (one - count_weight[j]) * (m - clipped) * unstructured
+            )
+            structured_sum += structured_mean[j]
+            count_weighted_sum += count_weighted_mean[j]
+            prior_sum += m * structured
+            residual_sum += count_weight[j] * (clipped - m) * unstructured
             fixed_sum += row[j]
         shift, scale = zero, one
-        if rescale and flexible_sum > 0:
-            scale = min(max((total - fixed_sum + noise) / prior_sum, half), np.float32(2))
-            shift = ((total - fixed_sum) / scale - scalable_sum) / flexible_sum
+        if rescale and count_weighted_sum > 0:
+            scale = min(max((total - fixed_sum + residual_sum) / prior_sum, half), np.float32(2))
+            shift = ((total - fixed_sum) / scale - structured_sum) / count_weighted_sum
             shift = min(max(shift, -half), half)
-            scale = (total - fixed_sum) / (scalable_sum + shift * flexible_sum)
+            scale = (total - fixed_sum) / (structured_sum + shift * count_weighted_sum)
             scale = min(max(scale, half), np.float32(2))
         for j in range(n_genes):
-            row[j] += scale * (scalable[j] + shift * flexible[j])
+            row[j] = max(
+                row[j] + scale * (structured_mean[j] + shift * count_weighted_mean[j]), zero
+            )
             x[j] = zero
 
 
-def apply_posterior(prior: Array, counts: CSR, genes: GeneParameters, *, rescale: bool) -> None:
+def apply_posterior(
+    prior: Array,
+    counts: CSR,
+    genes: GeneParameters,
+    *,
+    rescale: bool,
+    misfit: MisfitRule | None = None,
+    spike: tuple[float, float] = (3.0, 4.0),
+) -> None:
     """Replace ``prior`` by the posterior mean, in place.
 
     With ``rescale``, the structured genes are scaled so that each row keeps its total. The
     fraction of any other gene is then an affine function of its raw fraction, and tests on it
-    behave as on raw counts. The noise that the cell's own counts add to the sum is offset by the
-    weight of each gene's own count, since one factor for all would correlate the genes that
-    have little variation of their own.
+    behave as on raw counts. The sampling noise of that total goes mostly to the genes whose own
+    count has a large weight, since one factor for all would correlate the others.
     """
-    totals = to_dense(compute_row_totals(counts))
-    _update_rows(prior, (counts.data, counts.indices, counts.indptr), totals, genes, rescale)
+    check_sizes(prior.shape[1], counts.shape[1], *map(len, genes))
+    check_sizes(len(prior), counts.shape[0])
+    cell_weights = np.zeros(len(prior), np.float32)
+    if misfit is not None:
+        deviances = compute_deviances(prior, counts, genes.shape, misfit.modules, misfit.n_modules)
+        cell_weights = to_dense(safe_divide(np.maximum(deviances - misfit.threshold, 0), deviances))
+    arrays, totals = (
+        (counts.data, counts.indices, counts.indptr),
+        to_dense(compute_row_totals(counts)),
+    )
+    _update_rows(
+        prior,
+        arrays,
+        totals,
+        genes,
+        cell_weights,
+        misfit.outlier_prior if misfit else 0.0,
+        spike,
+        rescale,
+    )

@@ -134,6 +134,17 @@ def find_name_lists(matrix: Path) -> tuple[NameList | None, NameList | None, str
         names = [line.strip() for line in iter_text_lines(symbols)]
         if len(names) == len(genes.rows):
             genes = genes._replace(rows=genes.rows.iloc[:, :1].assign(name=names))
+    prefix_path = cells and cells.path.with_name(
+        cells.path.name.replace(".barcodes.", ".barcodes.prefix.")
+    )
+    if cells and prefix_path and prefix_path != cells.path and prefix_path.exists():
+        # In batch mode, kallisto lists the barcode of each cell's sample in a file of its own.
+        prefixes = [line.strip() for line in iter_text_lines(prefix_path) if line.strip()]
+        if len(prefixes) != len(cells.rows):
+            raise ValueError(
+                f"{prefix_path} has {len(prefixes):,} lines for {len(cells.rows):,} barcodes."
+            )
+        cells = NameList(cells.path, cells.rows.iloc[:, :1].assign(sample=prefixes), ["", "sample"])
     has_cell_rows = matrix.name.startswith("cells_x_") or (
         cells and cells.path.name.startswith("cell_metadata")
     )

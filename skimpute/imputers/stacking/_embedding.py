@@ -7,11 +7,15 @@ from scipy.spatial.distance import pdist, squareform
 
 from skimpute.utils import (
     CSR,
+    MIN_POOLED_CELLS,
     Array,
     PearsonEmbedding,
     cluster_ward,
+    compute_centroids,
     draw_seed,
     find_nearest_neighbors,
+    merge_small_clusters,
+    register_state,
     sample_indices,
 )
 
@@ -30,16 +34,16 @@ _NOISE_RADIUS = 5.0
 _OUTLIER_MEDIANS = 4
 #: Half the radius of the unit ball: a smaller distance is ordinary spread.
 _MIN_OUTLIER_DISTANCE = 0.5
-#: With fewer cells, the outlier group has too few held-out molecules to be evaluated.
-_MIN_OUTLIER_CELLS = 3
 
 
+@register_state("compressed_embedding", {"embedding": "", "n_signal": "", "radius": ""})
 class CompressedEmbedding:
     """The signal components of a `PearsonEmbedding`, mapped into the unit ball.
 
     Attributes
     ----------
     training_points : ndarray of shape (n_cells, n_signal)
+        Not stored in a model file.
     """
 
     def __init__(self, X: CSR, n_components: int, rng: np.random.Generator, **options: Any) -> None:
@@ -60,6 +64,7 @@ class CompressedEmbedding:
         return self._compress(self.embedding.transform(X))
 
 
+@register_state("coarse_groups", {"centroids": "_ _", "outlier_distance": "", "n_groups": ""})
 class CoarseGroups:
     """Ward clusters of the embedding, and one more group for cells far from all of them.
 
@@ -73,10 +78,14 @@ class CoarseGroups:
             labels, _ = cluster_ward(squareform(pdist(landmarks)), _MAX_GROUPS)
         sizes = np.bincount(labels)
         groups = np.flatnonzero(sizes >= min(_MIN_GROUP_LANDMARKS, sizes.max()))
-        self.centroids = np.array([landmarks[labels == group].mean(axis=0) for group in groups])
-        distances = find_nearest_neighbors(points, self.centroids, 1)[1][:, 0]
+        centroids = np.array([landmarks[labels == group].mean(axis=0) for group in groups])
+        self.centroids = compute_centroids(points, merge_small_clusters(points, centroids))
+        labels, distances = find_nearest_neighbors(points, self.centroids, 1)
+        distances = distances[:, 0]
         threshold = max(_OUTLIER_MEDIANS * float(np.median(distances)), _MIN_OUTLIER_DISTANCE)
-        has_outliers = (distances > threshold).sum() >= _MIN_OUTLIER_CELLS
+        is_outlier = distances > threshold
+        inlier_sizes = np.bincount(labels[~is_outlier, 0], minlength=len(self.centroids))
+        has_outliers = min(is_outlier.sum(), inlier_sizes.min()) >= MIN_POOLED_CELLS
         self.outlier_distance = threshold if has_outliers else np.inf
         self.n_groups = len(self.centroids) + int(has_outliers)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import chdtrc
 
-from skimpute.imputers.stacking._reference import CompressedEmbedding
+from skimpute.imputers.stacking._embedding import CompressedEmbedding
 from skimpute.utils import (
     CSR,
     Array,
@@ -34,9 +34,7 @@ _MIN_DETECTED_CELLS = 3
 _MIN_CELLS, _MIN_GENES = 10, 4
 
 
-def compute_state_pvalues(
-    X: CSR, clipped: CSR, rng: np.random.Generator, n_jobs: int | None
-) -> Array:
+def compute_state_pvalues(X: CSR, clipped: CSR, rng: np.random.Generator) -> Array:
     """Return each gene's p-value for the hypothesis that its fraction is equal in all cells.
 
     The counts ``X`` are embedded, and ``clipped``, the same without spikes, are tested.
@@ -65,7 +63,7 @@ def compute_state_pvalues(
             take_columns(clipped, folds[fold]), totals, design, sorted(sizes)
         )
 
-    for fold, result in zip(folds, map_in_threads(test_fold, range(_N_FOLDS), n_jobs), strict=True):
+    for fold, result in zip(folds, map_in_threads(test_fold, range(_N_FOLDS), None), strict=True):
         pvalues[fold] = result
     return pvalues
 

@@ -1,18 +1,20 @@
-"""The split of a large, heterogeneous sample into parts that are modelled separately."""
+"""The split of a large sample into parts, such as tissues, that are modelled separately."""
 
 import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
-from skimpute.imputers.stacking._reference import CompressedEmbedding
+from skimpute.imputers.stacking._embedding import CompressedEmbedding
 from skimpute.utils import (
     CSR,
     Array,
+    compute_centroids,
     compute_group_sums,
     draw_seed,
     encode_one_hot,
-    find_centroids,
     find_nearest_neighbors,
+    find_pools,
     predict_centroids,
+    register_state,
     safe_divide,
     sample_indices,
 )
@@ -32,7 +34,16 @@ _N_COMPONENTS = 32
 _N_CENTROIDS = 64
 
 
-class Partition:
+@register_state(
+    "tissue_router",
+    {
+        "n_parts": "=parts",
+        "embedding": "",
+        "centroids": "centroids _",
+        "centroid_parts": "centroids < parts",
+    },
+)
+class TissueRouter:
     """Assigns each cell to a part, by its nearest centroid in an embedding of a pilot sample."""
 
     def __init__(self, X: CSR, rng: np.random.Generator) -> None:
@@ -44,7 +55,7 @@ class Partition:
         pilot = X[sample_indices(X.shape[0], _MAX_UNSPLIT_CELLS // 2, rng)]
         embedding = CompressedEmbedding(pilot, _N_COMPONENTS, rng, n_genes=2000, n_iter=2)
         points = embedding.training_points
-        centroids = find_centroids(points, _N_CENTROIDS, draw_seed(rng))
+        centroids = compute_centroids(points, find_pools(points, _N_CENTROIDS, draw_seed(rng)))
         if len(centroids) > 1:
             parts = _split_clusters(
                 pilot, points, centroids, _MIN_PART_CELLS * len(points) / X.shape[0]
@@ -53,13 +64,12 @@ class Partition:
                 self.embedding, self.centroids, self.centroid_parts = embedding, centroids, parts
                 self.n_parts = int(parts.max()) + 1
 
-    def predict(self, X: CSR) -> Array:
-        """Return the part of each row of the counts ``X``."""
+    def predict(self, X: CSR) -> tuple[Array, Array]:
+        """Return the part of each row of the counts ``X``, and its coordinates among the parts."""
         if self.embedding is None:
-            return np.zeros(X.shape[0], int)
-        return np.asarray(
-            self.centroid_parts[predict_centroids(self.embedding.transform(X), self.centroids)]
-        )
+            return np.zeros(X.shape[0], int), np.empty((X.shape[0], 0))
+        points = self.embedding.transform(X)
+        return self.centroid_parts[predict_centroids(points, self.centroids)], points
 
 
 def _split_clusters(X: CSR, points: Array, centroids: Array, min_cells: float) -> Array:

@@ -1,0 +1,1 @@
+"""Batch factors: labels, sums, tests and the fitted factors."""

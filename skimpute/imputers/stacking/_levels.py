@@ -1,0 +1,79 @@
+"""The off and on levels of a gene, by Otsu's threshold on the square roots of its fractions."""
+
+import numpy as np
+
+from skimpute.utils import Array, check_sizes, compile_kernel, map_row_slices, safe_divide, to_dense
+
+#: Histogram bins are quarters of an octave, from a fraction of 2 ** -24 to 1.
+_N_BINS, _MANTISSA_SHIFT = 96, 21
+_FIRST_BIN = int(np.float32(2.0**-24).view(np.int32)) >> _MANTISSA_SHIFT
+_EDGES = ((np.arange(_N_BINS + 1, dtype=np.int32) + _FIRST_BIN) << _MANTISSA_SHIFT).view(np.float32)
+_CENTERS = (_EDGES[1:] + _EDGES[:-1]) / 2
+#: A gene has two levels if the means on either side of the threshold differ by this factor.
+_MIN_LEVEL_RATIO = 8
+#: Such a gene is off below this fraction of its upper level.
+_OFF_FRACTION = 0.1
+#: The fraction of a part's expected molecules that may lie where their gene is off. Each costs
+#: about 3 nats of held-out likelihood.
+_MAX_OFF_MOLECULES = 0.008
+
+
+@compile_kernel()
+def _count_bins(expected: Array, inverse_totals: Array, histogram: Array) -> None:
+    fractions = np.empty(expected.shape[1], np.float32)
+    # The leading bits of a positive float are its logarithm.
+    bits = fractions.view(np.int32)
+    for i in range(len(expected)):
+        for j in range(len(fractions)):
+            fractions[j] = expected[i, j] * inverse_totals[i]
+        for j in range(len(fractions)):
+            histogram[min(max((bits[j] >> _MANTISSA_SHIFT) - _FIRST_BIN, 0), _N_BINS - 1), j] += 1
+
+
+def count_fractions(expected: Array, totals: Array) -> Array:
+    """Return the bins x genes histogram of ``expected`` over the cells' ``totals``."""
+    check_sizes(len(expected), len(totals))
+    inverse_totals = to_dense(safe_divide(1, totals))
+
+    def count_rows(rows: slice) -> Array:
+        histogram = np.zeros((_N_BINS, expected.shape[1]), np.float32)
+        _count_bins(expected[rows], inverse_totals[rows], histogram)
+        return histogram
+
+    return np.asarray(sum(map_row_slices(count_rows, len(expected), expected.size // 8)))
+
+
+def find_levels(histogram: Array) -> tuple[Array, Array]:
+    """Return each gene's threshold and upper level; infinity and 0 without two levels."""
+    sizes, roots, sums = (
+        np.cumsum(histogram * (_CENTERS**power)[:, None], axis=0) for power in (0, 0.5, 1)
+    )
+    separation = (roots * sizes[-1] - roots[-1] * sizes) ** 2 / np.maximum(
+        sizes * (sizes[-1] - sizes), 0.5
+    )
+    best, genes = separation.argmax(axis=0), np.arange(histogram.shape[1])
+    lower = safe_divide(sums[best, genes], sizes[best, genes])
+    upper = safe_divide(sums[-1] - sums[best, genes], sizes[-1] - sizes[best, genes])
+    has_levels = (upper >= _MIN_LEVEL_RATIO * lower) & (lower > 0)
+    # Between well-separated levels all bins tie, so the threshold is midway between them.
+    threshold = (lower + upper) / 2
+    return np.where(has_levels, threshold, np.inf), upper * has_levels
+
+
+def find_gene_levels(histograms: list[Array]) -> tuple[Array, list[Array]]:
+    """Return each gene's threshold for calls, and in each part the fraction below which it is off.
+
+    Genes can be off in the order of how few of their molecules that affects, up to
+    `_MAX_OFF_MOLECULES`. Without a limit, a tissue would lose every gene that is higher in another.
+    """
+    overall = np.sum(histograms, axis=0)
+    call_levels, overall_upper = find_levels(overall)
+    off_levels = []
+    for histogram in histograms:
+        upper = overall_upper if len(histograms) == 1 else find_levels(histogram)[1]
+        level = _OFF_FRACTION * np.where(upper > 0, upper, overall_upper)
+        affected = _CENTERS @ (histogram * (_CENTERS[:, None] < level))
+        order = np.argsort(safe_divide(affected, _CENTERS @ overall), kind="stable")
+        level[order[np.cumsum(affected[order]) > _MAX_OFF_MOLECULES * histogram[:, 0].sum()]] = 0
+        off_levels.append(level)
+    return to_dense(call_levels), off_levels

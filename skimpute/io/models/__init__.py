@@ -1,0 +1,1 @@
+"""Model files: format 2, and the migration of format 1."""

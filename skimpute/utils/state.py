@@ -1,0 +1,172 @@
+"""Conversion between fitted objects and plain state, which names no class or module.
+
+Plain state consists of dicts, lists, tuples, scalars and arrays. A registered object becomes a
+dict with its identifier, schema version, parameters and fields. A third-party object stays as it
+is, except that the registered objects inside an estimator are converted.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+
+T = TypeVar("T", bound=type)
+State = dict[str, Any]
+#: The key of a state's identifier.
+TYPE_KEY = "__type__"
+
+
+class Schema(NamedTuple):
+    """The arguments of `register_state`."""
+
+    cls: Any
+    identifier: str
+    fields: Mapping[str, str]
+    reveals: str | Callable[[Any], str]
+    migrations: Sequence[Callable[[State], State]]
+
+    @property
+    def version(self) -> int:
+        """The current schema version."""
+        return len(self.migrations) + 1
+
+
+SCHEMAS: dict[str | type, Schema] = {}
+
+
+def register_state(
+    identifier: str,
+    fields: Mapping[str, str] | None = None,
+    *,
+    reveals: str | Callable[[Any], str] = "",
+    migrations: Sequence[Callable[[State], State]] = (),
+) -> Callable[[T], T]:
+    """Return a class decorator that makes the class storable.
+
+    Parameters
+    ----------
+    identifier : str
+        Names the class in files, and never changes.
+    fields : dict of str to str
+        The attributes to store, under their names without outer underscores, and their shapes.
+        ``"rows genes"`` has two axes, whose sizes must be equal wherever the object uses these
+        names; ``_`` is any size. ``"=rows"`` is an integer of that size, ``"rows < genes"`` holds
+        indices, and ``""`` is unchecked. The fields of a dataclass or named tuple are always
+        stored.
+    reveals : str or callable
+        What an instance holds of single cells, if anything.
+    migrations : sequence of callable
+        The first maps a state of version 1 to one of version 2, and so on.
+    """
+
+    def register(cls: T) -> T:
+        names = list(getattr(cls, "_fields", ()))
+        if dataclasses.is_dataclass(cls):
+            names = [field.name for field in dataclasses.fields(cls)]
+        shapes = dict.fromkeys(names, "") | dict(fields or {})
+        SCHEMAS[cls] = SCHEMAS[identifier] = Schema(cls, identifier, shapes, reveals, migrations)
+        return cls
+
+    return register
+
+
+def map_children(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Return a copy of a container or an estimator, with ``function`` applied to its members."""
+    if type(value) in (list, tuple):
+        return type(value)(map(function, value))
+    if type(value) is dict:
+        return {key: function(member) for key, member in value.items()}
+    if isinstance(value, BaseEstimator):
+        value = copy.copy(value)
+        vars(value).update(map_children(vars(value), function))
+    return value
+
+
+def to_state(value: Any, revealed: set[str] | None = None) -> Any:
+    """Return the plain state of ``value``; ``revealed`` collects what it holds of single cells."""
+    revealed = set() if revealed is None else revealed
+    if (schema := SCHEMAS.get(type(value))) is None:
+        if isinstance(value, BaseEstimator):
+            revealed.add(f"whatever {type(value).__name__} keeps of its training cells")
+        return map_children(value, lambda member: to_state(member, revealed))
+    fields = {
+        name.strip("_"): getattr(value, name) for name in schema.fields if hasattr(value, name)
+    }
+    reveals = schema.reveals(value) if callable(schema.reveals) else schema.reveals
+    # An unfitted estimator has only its class's constants.
+    if reveals and (isinstance(value, tuple) or not set(schema.fields).isdisjoint(vars(value))):
+        revealed.add(reveals)
+    params = value.get_params(deep=False) if isinstance(value, BaseEstimator) else {}
+    params = {name: _simplify_parameter(name, parameter) for name, parameter in params.items()}
+    return {
+        TYPE_KEY: schema.identifier,
+        "version": schema.version,
+        "params": to_state(params, revealed),
+        "fields": to_state(fields, revealed),
+    }
+
+
+def _simplify_parameter(name: str, value: Any) -> Any:
+    if name == "memory":
+        # A cache directory belongs to one machine.
+        return None
+    if isinstance(
+        value, pd.Index | pd.Series | pd.api.extensions.ExtensionArray | np.ndarray | range | set
+    ):
+        return list(value)
+    return str(value) if name == "device" else value
+
+
+def from_state(state: Any) -> Any:
+    """Invert `to_state`, after migrating each state and checking its shapes."""
+    if type(state) is not dict or TYPE_KEY not in state:
+        return map_children(state, from_state)
+    schema = SCHEMAS.get(state[TYPE_KEY])
+    if schema is None or not 1 <= state["version"] <= schema.version:
+        raise ValueError(
+            f"The model has a component {state[TYPE_KEY]!r} of version {state['version']}, which "
+            "this release cannot read. Upgrade skimpute."
+        )
+    for migrate in schema.migrations[state["version"] - 1 :]:
+        state = migrate(state)
+    names = {name.strip("_"): name for name in schema.fields}
+    fields = {names[key]: from_state(value) for key, value in state["fields"].items()}
+    _check_shapes(schema, fields)
+    if issubclass(schema.cls, tuple) or dataclasses.is_dataclass(schema.cls):
+        return schema.cls(**fields)
+    is_estimator = issubclass(schema.cls, BaseEstimator)
+    value = (
+        schema.cls(**from_state(state["params"])) if is_estimator else object.__new__(schema.cls)
+    )
+    vars(value).update(fields)
+    return value
+
+
+def _check_shapes(schema: Schema, fields: Mapping[str, Any]) -> None:
+    sizes: dict[str, int] = {}
+    specs = {
+        name: spec for name, spec in schema.fields.items() if spec and fields.get(name) is not None
+    }
+    # The second pass checks the indices, when the sizes that bound them are known.
+    for name, has_sizes in [(name, has_sizes) for has_sizes in (False, True) for name in specs]:
+        axes, _, bound = specs[name].partition(" < ")
+        for value in fields[name] if isinstance(fields[name], list | tuple) else [fields[name]]:
+            shape = (value,) if axes.startswith("=") else np.shape(value)
+            names = axes.lstrip("=").split()
+            is_valid = len(names) == len(shape) and all(
+                axis == "_" or sizes.setdefault(axis, size) == size
+                for axis, size in zip(names, shape, strict=True)
+            )
+            if is_valid and has_sizes and bound and value.size:
+                is_valid = (
+                    value.dtype.kind in "iu" and 0 <= value.min() <= value.max() < sizes[bound]
+                )
+            if not is_valid:
+                raise ValueError(
+                    f"The model is damaged: {schema.identifier}.{name.strip('_')} has the shape "
+                    f"{shape}; expected ({specs[name]}) with {sizes}."
+                )
