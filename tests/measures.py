@@ -107,7 +107,9 @@ def compute_retained_effects(X, imputed, levels, control):
 
     for level in set(levels) - {control}:
         first, second = (raw[is_even & (levels == name)] for name in (level, control))
-        error = np.sqrt(first.var(axis=0) / len(first) + second.var(axis=0) / len(second))
+        # A small level without counts has a variance of 0; the control's is then the valid one.
+        variance = np.maximum(first.var(axis=0), second.var(axis=0))
+        error = np.sqrt(variance / len(first) + second.var(axis=0) / len(second))
         genes = (np.abs(compute_change(raw, is_even, level)) > 0.5) & (
             np.abs(first.mean(axis=0) - second.mean(axis=0)) > 4 * error
         )

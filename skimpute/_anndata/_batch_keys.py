@@ -84,6 +84,9 @@ _MAX_INTEGER_CODES = 50
 #: Below this agreement with a vote of each cell's neighbours, a column is no clustering. On real
 #: data guides have 0.02 to 0.04, and clusterings 0.21 to 0.99.
 _MAX_KAPPA = 0.2
+#: Nor is it one below this agreement in the leading components, which hold the main cell types. A
+#: condition that cuts across those has about 0, and is only partly kept by the embedding.
+_MAX_LEADING_KAPPA, _N_LEADING_COMPONENTS = 0.1, 3
 _N_VOTERS = 15
 MAX_VOTING_CELLS = 2000
 
@@ -218,11 +221,12 @@ class BatchSelection:
         logs = log_normalize(X, 1e4)
         genes = np.sort(rank_by_vst(X, np.ones(X.shape[0]), 3)[:2000])
         # Users cluster scaled or unscaled logs, and a quality flag follows the depth.
-        spaces = [
+        embeddings = [
             PCAProjection(logs, 30, 0, genes=genes, standardize=True).transform(logs),
             compute_log_pca(X),
-            np.log1p(np.column_stack([compute_row_totals(X), np.diff(X.indptr)])),
         ]
+        depth = np.log1p(np.column_stack([compute_row_totals(X), np.diff(X.indptr)]))
+        spaces = [*embeddings, depth, *(points[:, :_N_LEADING_COMPONENTS] for points in embeddings)]
         keys = hash_rows(X)
         voters = [
             find_nearest_neighbors(points, points, _N_VOTERS, (keys, keys), None)[0]
@@ -230,8 +234,9 @@ class BatchSelection:
         ]
         for name, values in self._undecided.items():
             codes = pd.factorize(values.iloc[rows], use_na_sentinel=False)[0]
-            kappa = max(_compute_vote_kappa(codes, neighbors) for neighbors in voters)
-            if kappa < _MAX_KAPPA:
+            kappas = [_compute_vote_kappa(codes, neighbors) for neighbors in voters]
+            kappa = max(kappas[:3])
+            if kappa < _MAX_KAPPA or max(kappas[2:]) < _MAX_LEADING_KAPPA:
                 self._take(name, values, is_quantity=False)
             else:
                 self.skipped[name] = (

@@ -1,6 +1,5 @@
 """The held-out comparison of a reference's predictions with those of a sample's own fit."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from skimpute.utils import (
     find_pools,
     predict_centroids,
     safe_divide,
+    select_top_indices,
     to_dense,
 )
 
@@ -36,10 +36,9 @@ _PROFILE_FRACTION = 0.01
 _N_CONTESTED_GENES = 20
 #: Added to both predicted sums before they are compared, so that rare genes do not lead.
 _CONTEST_PSEUDOCOUNT = 10
-#: Below this weight, the reference alone predicts worse than the own fit alone.
-_EQUAL_WEIGHT = 0.5
-#: Below this weight, the reference adds next to nothing.
-MIN_USEFUL_WEIGHT = 0.15
+#: A group is an outlier if the own fit has over twice the reference's weight, on the average of
+#: all genes and the contested genes. Either alone also marks cells of known types.
+_OUTLIER_WEIGHT = 1 / 3
 
 #: Maps a chunk to the dense predictions of the own fit and of the reference, on one scale.
 PairPredictor = Callable[[CSR], tuple[Array, Array]]
@@ -54,7 +53,6 @@ class ReferenceGroups(NamedTuple):
     weights: Array
     #: The mean of ``weights`` over each group's molecules.
     mean_weights: Array
-    #: Whether the reference is worse than the own fit, and of no use on the contested genes.
     is_outlier: Array
     #: The fraction of the cells in each group.
     fractions: Array
@@ -87,70 +85,76 @@ def compare_predictions(
         embedding.training_points, min(X.shape[0] // _CELLS_PER_GROUP, _MAX_GROUPS), draw_seed(rng)
     )
     centroids = compute_centroids(embedding.training_points, labels)
-    groups, shape = (
+    groups, profile = (
         predict_centroids(embedding.transform(visible), centroids),
-        (len(centroids), len(is_shared)),
+        compute_pooled_profile(visible),
     )
-    members, profile = to_dense(encode_one_hot(strata, shape[1])), compute_pooled_profile(visible)
-    odds = safe_divide(held_out.sum(), visible.sum())
 
-    def score_chunk(chunk: CSR, rows: slice) -> Array:
-        """Return the log-likelihood at each weight, then the molecules, by group and stratum."""
-        entries, (own, reference) = held_out[rows].tocoo(), predict(chunk)
-        totals = compute_row_totals(chunk)
-        floor = _PROFILE_FRACTION * totals[entries.row] * profile[entries.col] + 1e-12
-        first, second = (
-            own[entries.row, entries.col] + floor,
-            reference[entries.row, entries.col] + floor,
-        )
-        excess = (
-            odds * encode_one_hot(groups[rows], shape[0]).T @ (reference @ members - own @ members)
-        )
-        sum_entries = partial(
-            np.bincount,
-            groups[rows][entries.row] * shape[1] + strata[entries.col],
-            minlength=excess.size,
-        )
-        terms = [
-            sum_entries(entries.data * np.log1p(w * (second / first - 1))) - w * excess.ravel()
+    def predict_chunk(chunk: CSR, rows: slice) -> tuple[Array, Array]:
+        """Return both predictions at the held-out entries, and their sums by group."""
+        entries, pair = held_out[rows].tocoo(), predict(chunk)
+        floor = _PROFILE_FRACTION * compute_row_totals(chunk)[entries.row] * profile[entries.col]
+        members = to_dense(encode_one_hot(groups[rows], len(centroids)).T)
+        return np.array(
+            [values[entries.row, entries.col] + floor + 1e-12 for values in pair]
+        ), np.array([members @ values for values in pair])
+
+    values, sums = [], np.zeros((2, len(centroids), X.shape[1]))
+    for chunk_values, chunk_sums in ChunkedMatrix(visible).map(predict_chunk, chunk_size, None):
+        values.append(chunk_values)
+        sums += chunk_sums
+    own, reference = np.hstack(values)
+    differences = np.abs(np.diff(np.log(sums + _CONTEST_PSEUDOCOUNT), axis=0))[0] * (
+        ~is_shared & (strata > 0)
+    )
+    # The last stratum holds the contested genes.
+    shape = len(centroids), strata.max() + 2
+    gene_strata = np.tile(strata, (shape[0], 1))
+    for group, difference in enumerate(differences):
+        gene_strata[group, select_top_indices(difference, _N_CONTESTED_GENES)] = shape[1] - 1
+    indices = gene_strata + shape[1] * np.arange(shape[0])[:, None]
+
+    entries = held_out.tocoo()
+    sum_entries = partial(
+        np.bincount, indices[groups[entries.row], entries.col], minlength=shape[0] * shape[1]
+    )
+    molecules = sum_entries(entries.data).reshape(shape)
+    # Each group's held-out molecules are shared among its genes, whatever their number.
+    odds = safe_divide(molecules.sum(axis=1), sums[0].sum(axis=1))[:, None]
+    excess = np.bincount(indices.ravel(), (odds * (sums[1] - sums[0])).ravel(), molecules.size)
+    likelihood = np.reshape(
+        [
+            sum_entries(entries.data * np.log1p(w * (reference / own - 1))) - w * excess
             for w in _WEIGHTS
-        ]
-        return np.reshape([*terms, sum_entries(entries.data)], (-1, *shape))
-
-    sums = np.sum(list(ChunkedMatrix(visible).map(score_chunk, chunk_size, None)), axis=0)
-    likelihood, molecules = sums[:-1], sums[-1]
-    # A stratum with few molecules follows its group: the mean over the strata is its prior.
-    evidence = likelihood + likelihood.mean(axis=2, keepdims=True)
-    weights = _compute_posterior_mean(evidence)
-    mean_weights = np.where(
-        molecules.any(axis=1),
-        safe_divide((weights * molecules).sum(axis=1), molecules.sum(axis=1)),
-        0.5,
+        ],
+        (-1, *shape),
     )
-    is_outlier = mean_weights < MIN_USEFUL_WEIGHT
-    if os.environ.get("DBG"):
-        print(
-            np.bincount(groups),
-            mean_weights.round(2),
-            (1000 * likelihood.max(axis=0).sum(axis=1) / molecules.sum(axis=1)).round(1),
-        )
-    weights[is_outlier] = 0
+    # A stratum with few molecules follows its group: the mean over the strata is its prior.
+    weights = _compute_posterior_mean(
+        likelihood + likelihood[:, :, :-1].mean(axis=2, keepdims=True)
+    )
+    weights[:, -1] = _compute_posterior_mean(likelihood[:, :, -1])
+    overall = _compute_posterior_mean(likelihood.sum(axis=2))
+    is_outlier = (overall + weights[:, -1]) / 2 < _OUTLIER_WEIGHT
     # Weights that differed between groups would give such genes differences between them.
-    weights[:, is_shared] = _compute_posterior_mean(likelihood[:, :, is_shared].sum(axis=1)) * (
-        not is_outlier.all()
+    shared = np.unique(strata[is_shared])
+    weights[:, shared], weights[:, 0] = (
+        _compute_posterior_mean(likelihood[:, :, shared].sum(axis=1)),
+        0,
     )
     nearest = np.abs(_WEIGHTS[:, None, None] - weights).argmin(axis=0)
     # Each weight was fitted to the same molecules, which gains up to one nat by chance.
     gain = np.take_along_axis(likelihood, nearest[None], axis=0).sum() - np.count_nonzero(
         weights * molecules
     )
+    gene_weights = to_dense(weights.take(indices))
     return ReferenceGroups(
         embedding,
         centroids,
-        to_dense(weights),
-        to_dense(mean_weights * ~is_outlier),
+        gene_weights,
+        to_dense(safe_divide((gene_weights * sums[0]).sum(axis=1), sums[0].sum(axis=1))),
         is_outlier,
-        safe_divide(molecules.sum(axis=1), molecules.sum()),
+        np.bincount(groups, minlength=shape[0]) / len(groups),
         float(1000 * safe_divide(max(gain, 0), molecules.sum())),
     )
 

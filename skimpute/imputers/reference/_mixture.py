@@ -10,13 +10,11 @@ from skimpute.imputers._model import EMBEDDING
 from skimpute.imputers.batches._factors import BatchFactors, FactorTerm
 from skimpute.imputers.reference._alignment import AlignedDenoiser
 from skimpute.imputers.reference._comparison import (
-    MIN_USEFUL_WEIGHT,
     OUTLIER,
     REFERENCE_WEIGHT,
     ReferenceGroups,
     compare_predictions,
 )
-from skimpute.imputers.stacking._calibration import fit_sum_shape
 from skimpute.imputers.stacking._fitting import FALSE_DISCOVERY_RATE
 from skimpute.imputers.stacking._model import DenoiserModel
 from skimpute.imputers.stacking._uncertainty import Posterior, PosteriorModel
@@ -25,12 +23,17 @@ from skimpute.utils import (
     CSR,
     Array,
     ChunkedMatrix,
-    compute_gene_moments,
     compute_pooled_profile,
+    encode_one_hot,
+    sparse_transpose_matmul,
     to_dense,
 )
 
 _N_LEVELS = 4
+#: The reference's mean weight for a gene from which its evidence is reported for that gene.
+_MIN_EVIDENCE_WEIGHT = 0.15
+#: The pseudo-molecules that shrink a gene's level in the sample to that in the reference.
+_LEVEL_SHAPES = 4.0 ** np.arange(8, -1, -1)
 #: The kinds of gene: with evidence of structure in the sample, in the reference only, in neither.
 _OWN_EVIDENCE, _REFERENCE_EVIDENCE, _NO_EVIDENCE = range(3)
 
@@ -63,7 +66,7 @@ class ReferenceMixture(PosteriorModel):
         )
 
     def _find_referenced_genes(self) -> Array:
-        return np.asarray(self.groups.fractions @ self.groups.weights >= MIN_USEFUL_WEIGHT)
+        return np.asarray(self.groups.fractions @ self.groups.weights >= _MIN_EVIDENCE_WEIGHT)
 
     def iter_posteriors(
         self, X: CSR, batch_codes: Array | None, with_uncertainty: bool
@@ -103,8 +106,7 @@ class ReferenceMixture(PosteriorModel):
         if not np.isnan(gain):
             verdict = (
                 f"This sample's held-out molecules are predicted {np.expm1(gain / 1000):.1%} "
-                f"better "
-                f"than without cell types with the reference, and "
+                f"better than without cell types with the reference, and "
                 f"{np.expm1(self.own.gain / 1000):.1%} without it."
             )
         gains = {"gain": np.array([gain]), "gain_without_reference": np.array([self.own.gain])}
@@ -118,19 +120,24 @@ def _calibrate_levels(reference: AlignedDenoiser, X: CSR) -> AlignedDenoiser:
     """
     model, genes = reference.model, reference.alignment.known
 
-    def sum_chunk(chunk: CSR, _: slice) -> Array:
-        counts, expected, _clusters = model.predict_expected(
-            reference.alignment.complete_rows(chunk)
-        )
-        return np.array([compute_gene_moments(counts).mean * len(expected), expected.sum(axis=0)])[
-            :, genes
+    def sum_chunk(chunk: CSR, rows: slice) -> Array:
+        counts, expected, _ = model.predict_expected(reference.alignment.complete_rows(chunk))
+        halves = to_dense(encode_one_hot(np.arange(rows.start, rows.stop) % 2, 2))
+        return np.array([sparse_transpose_matmul(counts, halves).T, halves.T @ expected])[
+            :, :, genes
         ]
 
     observed, expected = np.sum(
         list(ChunkedMatrix(X).map(sum_chunk, model.chunk_size, None)), axis=0
     )
-    shape = fit_sum_shape(observed, expected)
-    factors = to_dense((observed + shape) / (expected + shape))[None, None]
+    # Each half of the cells predicts the other, since a cell's own bursts are not a level.
+    predicted = [
+        expected[::-1] * (observed + shape) / (expected + shape) + 1e-9 for shape in _LEVEL_SHAPES
+    ]
+    shape = _LEVEL_SHAPES[
+        np.argmax([(observed[::-1] * np.log(values) - values).sum() for values in predicted])
+    ]
+    factors = to_dense((observed.sum(axis=0) + shape) / (expected.sum(axis=0) + shape))[None, None]
     levels, terms = model.batch_factors
     term = FactorTerm(0, np.zeros(len(model.get_cluster_coordinates()), int), genes, factors)
     return replace(
