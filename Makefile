@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs, from the versions in constraints.txt.
 PYTHON ?= python3
 LATEST_PYTHON ?= python3.13
-EXTRAS := dev,distributed,scanpy
+EXTRAS := deseq,dev,distributed,rds,scanpy
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt

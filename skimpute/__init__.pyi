@@ -1,5 +1,5 @@
-from . import base, datasets, metrics, model_selection, plot, utils
-from ._anndata import fit, impute
+from . import analysis, base, datasets, metrics, model_selection, plot, utils
+from ._anndata import MarkerLeakWarning, fit, impute
 from .components import (
     BlockAutoencoder,
     FuzzyConsensusPartitioner,
@@ -22,6 +22,7 @@ __all__ = [
     "IDWSmoother",
     "JaccardPartitioner",
     "LogNormalizer",
+    "MarkerLeakWarning",
     "MedianDropoutDetector",
     "NoGainWarning",
     "NothingFilledWarning",
@@ -29,6 +30,7 @@ __all__ = [
     "TsImputer",
     "UMAPPartitioner",
     "ZINBDropoutDetector",
+    "analysis",
     "base",
     "datasets",
     "fit",

@@ -17,44 +17,33 @@ from skimpute.utils import (
     PCAProjection,
     compute_row_totals,
     find_nearest_neighbors,
+    get_column,
     hash_rows,
 )
 
 AUTO = "auto"
 BARCODE_SUFFIX = "barcode suffix"
 MISSING_LABEL = "(missing)"
-#: Words that make a column name mean a sample, which is a replicate of a condition.
-SAMPLE_WORDS = frozenset(
-    [
-        "sample",
-        "donor",
-        "patient",
-        "subject",
-        "individual",
-        "replicate",
-        "mouse",
-        "animal",
-        "specimen",
-        "participant",
-        "origident",
-    ]
+#: Words that make a column name mean a replicate of a condition: a biological or a technical one.
+_SAMPLE_WORDS = frozenset(
+    "sample donor patient subject individual replicate mouse animal specimen "
+    "participant origident".split()
 )
+_LIBRARY_WORDS = frozenset("batch library lib lane channel run plate pool hashtag hto hash".split())
 #: Words that make it mean a quantity, whose integers are no codes.
 _QUANTITY_WORDS = frozenset(
     "age dose dosage concentration time timepoint hour day week month year bmi".split()
 )
 _DESIGN_WORDS = (
-    SAMPLE_WORDS
+    _SAMPLE_WORDS
+    | _LIBRARY_WORDS
     | _QUANTITY_WORDS
     | frozenset(
         (
-            "batch condition treatment library lib lane channel run plate pool stim stimulation "
-            "stimulated stimulus genotype disease sex gender experiment dataset study protocol "
-            "chemistry assay cohort perturbation perturbed knockout knockdown guide grna sgrna "
-            "crispr "
-            "drug compound inhibitor infection diagnosis diagnoses tissue organ region site "
-            "hashtag hto "
-            "hash arm diet strain visit"
+            "condition treatment stim stimulation stimulated stimulus genotype disease sex gender "
+            "experiment dataset study protocol chemistry assay cohort perturbation perturbed "
+            "knockout knockdown guide grna sgrna crispr drug compound inhibitor infection "
+            "diagnosis diagnoses tissue organ region site arm diet strain visit"
         ).split()
     )
 )
@@ -62,10 +51,8 @@ _DESIGN_WORDS = (
 _NEUTRAL_WORDS = frozenset(
     (
         "id name key label no nr num number index group status state orig original origin source "
-        "seq "
-        "sequencing prep processing experimental bio biological technical tech tag type target "
-        "gene "
-        "identity call at in h hr um nm"
+        "seq sequencing prep processing experimental bio biological technical tech tag type target "
+        "gene identity call at in h hr um nm"
     ).split()
 )
 #: Words of a clustering, a cell type, a quality measure or a score, which follow from the counts.
@@ -95,9 +82,9 @@ def resolve_named_batches(obs: pd.DataFrame, batch_key: str | Sequence[str]) -> 
     """Return the validated columns of an explicit ``batch_key``."""
     keys = list(dict.fromkeys([batch_key] if isinstance(batch_key, str) else batch_key))
     for key in keys:
-        if key not in obs:
-            raise ValueError(f"batch_key={key!r} not found; obs has the columns {list(obs)}.")
-        levels = encode_batches(obs[key], len(obs), f"batch_key={key!r}").levels[0]
+        levels = encode_batches(
+            get_column(obs, "batch_key", key), len(obs), f"batch_key={key!r}"
+        ).levels[0]
         if len(levels) > (limit := max(len(obs) // 3, 2)) and not is_numeric_column(levels):
             raise ValueError(
                 f"batch_key={key!r} has {len(levels):,} unique values for {len(obs):,} cells; "
@@ -130,6 +117,24 @@ def is_batch_name(name: object) -> bool:
     """Return whether a column name means a design variable."""
     words = split_name(name)
     return bool(words & _DESIGN_WORDS) and words <= _DESIGN_WORDS | _NEUTRAL_WORDS
+
+
+def list_replicate_columns(obs: pd.DataFrame) -> dict[str, pd.Series]:
+    """Return the columns that mean samples, in order of preference.
+
+    Biological units come before libraries. Among them the coarsest comes first, since the samples
+    of one donor are not independent.
+    """
+    columns = {}
+    for words in (_SAMPLE_WORDS, _LIBRARY_WORDS):
+        names = [name for name in obs if is_batch_name(name) and split_name(name) & words]
+        columns |= {name: obs[name] for name in sorted(names, key=lambda name: obs[name].nunique())}
+    columns[BARCODE_SUFFIX] = pd.Series(get_barcode_batches(obs.index), obs.index)
+    return {
+        name: values
+        for name, values in columns.items()
+        if 1 < values.nunique() <= len(obs) // _MIN_CELLS_PER_LEVEL
+    }
 
 
 def is_nested(codes: Array, outer_codes: Array) -> bool:

@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
+from skimpute._anndata._audit import warn_of_leaks
 from skimpute._anndata._estimator import find_frozen_model
 from skimpute._anndata._gene_matching import match_genes
 from skimpute._anndata._source import AnnDataSource
@@ -101,8 +102,11 @@ def plan_fit(unfitted_estimator: Estimator, source: AnnDataSource) -> Plan:
             and isinstance(estimator, BaseImputer)
             and estimator.is_unpartitioned()
         ):
-            return fit_per_group(estimator, matrix, batch, source.count_type)
-        return estimator.fit_model(matrix, batch, source.count_type)
+            model: FittedModel = fit_per_group(estimator, matrix, batch, source.count_type)
+        else:
+            model = estimator.fit_model(matrix, batch, source.count_type)
+        warn_of_leaks(estimator, model, source)
+        return model
 
     columns = None if genes is None else np.array(genes, int)
     return Plan(

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any, cast
@@ -35,6 +36,7 @@ from skimpute.utils import (
     make_rng,
     resolve_gene_indices,
     sample_indices,
+    select_gene_naming,
     select_spaced_indices,
 )
 
@@ -182,15 +184,24 @@ class AnnDataSource:
         )
         return sample._replace(indices=rows[sample.indices])
 
+    def get_gene_labels(self) -> pd.Index:
+        """Return a name for each column of ``gene_matrix``: its symbol if the index holds IDs."""
+        var = self.var.iloc[self.gene_indices]
+        symbols = [
+            name
+            for name in var
+            if re.search("symbol|(gene|feature)[-_. ]?name", str(name), re.IGNORECASE)
+        ]
+        has_ids = var.index.astype(str).str.fullmatch(r"[A-Za-z]*\d{6,}(\.\d+)?|\d+").mean() > 0.5
+        return (
+            pd.Index(var[symbols[0]].astype(str).to_numpy()) if symbols and has_ids else var.index
+        )
+
     def resolve_genes(self, parameter: str, genes: Any) -> list[int]:
         """Convert names, or indices in ``var``, to column indices of ``gene_matrix``."""
         var = self.var
         genes = [genes] if isinstance(genes, str | int | np.integer) else list(genes)
-        requested = {gene for gene in genes if isinstance(gene, str)}
-        # The index may hold IDs and a column the symbols, or the reverse.
-        namings = [var.index, *(var[c] for c in var if var[c].dtype.kind == "O")]
-        names = max(namings, key=lambda naming: len(requested & set(naming)))
-        indices = resolve_gene_indices(parameter, genes, len(var), names)
+        indices = resolve_gene_indices(parameter, genes, len(var), select_gene_naming(var, genes))
         for index in np.setdiff1d(indices, self.gene_indices)[:1]:
             raise ValueError(f"{parameter}: {var.index[index]!r} is not a Gene Expression feature.")
         return list(map(int, np.searchsorted(self.gene_indices, indices)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from skimpute.cli._console import ProgressCallback
+from skimpute.cli._console import ProgressCallback, to_single_line
 from skimpute.cli._input import open_source, pop_input_options
 from skimpute.io import check_output, write_atomically
 from skimpute.report import assess, render_page
@@ -32,6 +32,8 @@ def run_compare(
             log_progress("Running the three methods and the controls")
             assessment = assess(source, labels, seed, jobs)
         click.echo(assessment.format_table().to_string(index=False))
+        for method, pairs in assessment.leaks.items():
+            click.echo(to_single_line(f"Worst pairs of {method}: {pairs}"))
         click.echo(f"\n{assessment.advice.text}")
         if temporary_path is not None:
             log_progress("Drawing the figures")

@@ -22,7 +22,7 @@ _EXIT_INTERNAL_ERROR = 70
 _GC_THRESHOLD = 50_000
 
 
-def _to_single_line(text: object) -> str:
+def to_single_line(text: object) -> str:
     """Join lines, and keep control characters in users' names from reaching the terminal."""
     return "".join(c if c.isprintable() else "?" for c in " ".join(str(text).split()))
 
@@ -30,7 +30,7 @@ def _to_single_line(text: object) -> str:
 def format_error(error: Exception) -> tuple[str, int]:
     """Return the message and the exit status for an error."""
     if isinstance(error, click.ClickException):
-        return f"error: {_to_single_line(error.format_message())} See --help.", 2
+        return f"error: {to_single_line(error.format_message())} See --help.", 2
     # Closing a half-written file raises errors of its own, which hide the first.
     cause: BaseException | None = error
     while cause is not None:
@@ -44,13 +44,15 @@ def format_error(error: Exception) -> tuple[str, int]:
         cause = cause.__context__
     from skimpute.utils import ParameterTypeError
 
-    if not isinstance(error, ValueError | ParameterTypeError | OSError | MemoryError | EOFError):
+    if not isinstance(
+        error, ValueError | ParameterTypeError | OSError | MemoryError | EOFError | ImportError
+    ):
         return (
-            f"internal error: {type(error).__name__}: {_to_single_line(error)}. This is a bug in "
+            f"internal error: {type(error).__name__}: {to_single_line(error)}. This is a bug in "
             "skimpute; please report it with the output of --traceback.",
             _EXIT_INTERNAL_ERROR,
         )
-    return f"error: {_to_single_line(error) or 'out of memory.'}", 1
+    return f"error: {to_single_line(error) or 'out of memory.'}", 1
 
 
 @contextmanager
@@ -68,7 +70,7 @@ def open_console(quiet: bool) -> Iterator[ProgressCallback]:
     def emit_once(message: str) -> None:
         if message not in emitted_messages:
             emitted_messages.add(message)
-            click.echo(_to_single_line(message), err=True)
+            click.echo(to_single_line(message), err=True)
 
     def log_progress(message: str) -> None:
         if not quiet:

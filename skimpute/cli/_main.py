@@ -107,7 +107,8 @@ def fit(quiet: bool, **options: Any) -> None:
 def tune(quiet: bool, **options: Any) -> None:
     """Search a method's main parameters on at most 2,000 cells, and print the best options.
 
-    No imputation is one of the candidates.
+    No imputation and the defaults come first, and win a tie. A setting that fails the null genes
+    or the pair leak is never advised.
 
     \b
     Example:

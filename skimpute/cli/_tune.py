@@ -7,21 +7,18 @@ import click
 from skimpute.cli._console import ProgressCallback
 from skimpute.cli._input import open_source, pop_input_options
 from skimpute.imputers import METHODS
-from skimpute.report import MAX_TUNING_CELLS, NO_IMPUTATION, search_parameters
+from skimpute.report import MAX_TUNING_CELLS, search_parameters
 
 
 def run_tune(
     log_progress: ProgressCallback, method: str | None, jobs: int | None, seed: int, **options: Any
 ) -> None:
-    """Print the table of a search, and the options of its best setting."""
+    """Print the table of a search, and its advice."""
     with open_source(pop_input_options(options), log_progress) as source:
         method = method or source.select_method()
         log_progress(f"Searching the settings of {method} on at most {MAX_TUNING_CELLS:,} cells")
-        table = search_parameters(source, METHODS[method](random_state=seed), method, seed, jobs)
+        table, advice = search_parameters(
+            source, METHODS[method](random_state=seed), method, seed, jobs
+        )
     click.echo(table.to_string(index=False, float_format="{:.4g}".format))
-    best = table["setting"].iloc[0]
-    click.echo(
-        "\nBest: no imputation. Use the raw counts."
-        if best == NO_IMPUTATION
-        else f"\nBest: --method {method} {best}"
-    )
+    click.echo(f"\n{advice}")

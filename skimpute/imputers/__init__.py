@@ -39,6 +39,7 @@ from skimpute.imputers.reference._adaptation import adapt_reference
 from skimpute.imputers.reference._comparison import OUTLIER, REFERENCE_WEIGHT
 from skimpute.imputers.stacking._denoiser import NoGainWarning, StackingDenoiser
 from skimpute.imputers.stacking._posterior import GeneParameters, apply_posterior
+from skimpute.imputers.stacking._uncertainty import compute_corrected_correlation, sum_gene_moments
 
 #: The estimators by the names that `skimpute.impute` and the command line give them.
 METHODS = {"tsimpute": TsImputer, "cpari": CPARIImputer, "stacking": StackingDenoiser}

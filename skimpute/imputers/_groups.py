@@ -1,6 +1,5 @@
 """Fitting and applying one clone of a component to each group of cells."""
 
-import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -49,17 +48,8 @@ def predict_labels(partitioner: Estimator, X: Matrix) -> Array:
 
 
 def fit_component(component: Estimator, X: Matrix, options: dict[str, Any]) -> Estimator:
-    """Fit and return ``component``; a function, so that `joblib.Memory` can cache it."""
+    """Fit and return ``component``."""
     # With routing, a Pipeline would not take its steps' fit parameters by name.
     with config_context(enable_metadata_routing=False, transform_output="default"):
         component.fit(X, None, **options)
     return component
-
-
-def is_picklable(component: Estimator) -> bool:
-    """Return whether ``component`` can be cached; one with a lambda or a local class cannot."""
-    try:
-        pickle.dumps(component)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return False
-    return True

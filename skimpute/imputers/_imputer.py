@@ -16,9 +16,9 @@ from skimpute.base import BaseComponent
 from skimpute.imputers._base import (
     BaseCountTransformer,
 )
+from skimpute.imputers._cache import call_cached
 from skimpute.imputers._groups import (
     fit_component,
-    is_picklable,
     iter_training_rows,
 )
 from skimpute.imputers._guard import fit_neighbor_guard
@@ -76,7 +76,7 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
         super().check_parameters()
         check_number("n_top_genes", self.n_top_genes, 0, optional=True)
         check_number("min_neighbor_fraction", self.min_neighbor_fraction, 0, 1, integer=False)
-        check_memory(self._get_memory_location())
+        self._get_memory()
         for slot in self._slots:
             if isinstance(component := self._clone_component(slot, 0), BaseComponent):
                 component.check_parameters()
@@ -86,15 +86,9 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
             return None
         return resolve_gene_indices("extra_genes", self.extra_genes, n_features, names)
 
-    def _get_memory_location(self) -> Any:
-        return os.fspath(self.memory) if isinstance(self.memory, os.PathLike) else self.memory
-
-    def _cache(self, function: Callable[..., Any]) -> Any:
-        return (
-            function
-            if self.memory is None
-            else check_memory(self._get_memory_location()).cache(function)
-        )
+    def _get_memory(self) -> Any:
+        location = os.fspath(self.memory) if isinstance(self.memory, os.PathLike) else self.memory
+        return None if location is None else check_memory(location)
 
     def _fit_slot(self, slot: str, X: Matrix, seed: int, **options: Any) -> Estimator:
         """Fit a seeded clone of a slot's component, with those ``options`` that it takes."""
@@ -107,10 +101,7 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
         }
         if self._slots[slot][0] is not PARTITIONER:
             X = convert_component_input(component, X)
-        is_cached = self.memory is not None and is_picklable(component)
-        fitted = (self._cache(fit_component) if is_cached else fit_component)(
-            component, X, keywords
-        )
+        fitted = call_cached(self._get_memory(), fit_component, component, X, keywords)
         if self._slots[slot][0] is PARTITIONER:
             check_labels(fitted, "labels_", getattr(fitted, "labels_", None), X.shape[0])
         return fitted
@@ -141,8 +132,12 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
             return np.flatnonzero(compute_gene_moments(sample.X).detected)
         if self.n_top_genes == 0:
             return np.arange(0)
-        ranked = self._cache(rank_by_vst)(
-            sample.X, sample.weight, self._get_min_detected(sample.X.shape[0])
+        ranked = call_cached(
+            self._get_memory(),
+            rank_by_vst,
+            sample.X,
+            sample.weight,
+            self._get_min_detected(sample.X.shape[0]),
         )
         return ranked[: self.n_top_genes]
 

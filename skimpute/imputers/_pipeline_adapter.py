@@ -4,15 +4,26 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from skimpute.imputers._model import TrainingCells
 from skimpute.preprocessing import LogNormalizer
-from skimpute.utils import CSR, Array, Estimator, Matrix, get_count_tags, hash_rows
+from skimpute.utils import (
+    CSR,
+    Array,
+    Estimator,
+    Matrix,
+    get_count_tags,
+    hash_rows,
+    to_csr,
+    to_dense,
+)
 
 #: Parameters for which an estimator needs at least as many cells.
 _SIZE_PARAMETERS = ("n_clusters", "n_components", "n_neighbors", "min_samples", "min_cluster_size")
@@ -94,11 +105,15 @@ class PipelineAdapter:
 
     def impute(self, X: Matrix) -> Matrix:
         """Return the imputed counts."""
+        is_own = all(map(is_count_transformer, self.imputing))
+        values = X if is_own or not sp.issparse(X) else convert_step_input(self.imputing, X, True)
         imputed = (
-            fit_steps(self.imputing, X, self.batch)[1]
+            fit_steps(self.imputing, values, self.batch)[1]
             if self.refit
-            else apply_steps(self.imputing, X, self.batch)
+            else apply_steps(self.imputing, values, self.batch)
         )
+        if not is_own:
+            imputed = _restore_counts(imputed, X)
         if np.shape(imputed) != np.shape(X):
             raise ValueError(
                 f"The imputer must return every cell and gene, {np.shape(X)}, but gave "
@@ -122,6 +137,29 @@ class PipelineAdapter:
             fit_steps(transformers, imputed)[1] if refit else apply_steps(transformers, imputed)
         )
         return np.asarray(clone(clusterer).fit_predict(points))
+
+
+def convert_step_input(steps: list[Estimator], X: CSR, sparse_input: bool) -> Matrix:
+    """Return a copy of ``X``, since a step may work in place: CSR only if all ``steps`` take it."""
+    accepts_sparse = all(
+        hasattr(step, "__sklearn_tags__") and get_tags(step).input_tags.sparse for step in steps
+    )
+    return to_csr(X).copy() if sparse_input and accepts_sparse else to_dense(X)
+
+
+def _restore_counts(imputed: Matrix, X: Matrix) -> Matrix:
+    """Return a third party's result with the all-zero genes, which `KNNImputer` drops.
+
+    Values below 0, which a low-rank approximation such as MAGIC's has, become 0.
+    """
+    if sp.issparse(imputed) or np.ndim(imputed) != 2:
+        return imputed
+    if np.shape(imputed) != np.shape(X):
+        genes = np.flatnonzero(to_csr(X).getnnz(axis=0))
+        if np.shape(imputed) == (np.shape(X)[0], len(genes)):
+            imputed, selected = np.zeros(np.shape(X), np.float32), imputed
+            imputed[:, genes] = selected
+    return np.maximum(imputed, 0)
 
 
 def _get_min_cells(steps: list[Estimator]) -> int:

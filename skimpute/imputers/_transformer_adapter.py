@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
-from sklearn.utils import get_tags
 
 from skimpute.imputers._base import BaseCountTransformer
 from skimpute.imputers._model import (
@@ -17,18 +16,16 @@ from skimpute.imputers._model import (
     build_chunk_result,
     describe_sample,
 )
-from skimpute.imputers._pipeline_adapter import apply_steps, fit_steps
+from skimpute.imputers._pipeline_adapter import apply_steps, convert_step_input, fit_steps
 from skimpute.utils import (
     CSR,
     Array,
     Estimator,
-    Matrix,
     Sample,
     Seed,
     check_output_array,
     clone_with_seed,
     register_state,
-    to_csr,
     to_dense,
 )
 
@@ -75,14 +72,6 @@ class TransformerModel(SampleModel):
 
     def _annotate(self, chunk: CSR, batch_codes: Array | None) -> dict[str, Array]:
         return {GROUP: np.zeros(chunk.shape[0], np.int64)}
-
-
-def convert_step_input(steps: list[Estimator], X: CSR, sparse_input: bool) -> Matrix:
-    """Return a copy of ``X``, since a step may work in place: CSR only if all ``steps`` take it."""
-    accepts_sparse = all(
-        hasattr(step, "__sklearn_tags__") and get_tags(step).input_tags.sparse for step in steps
-    )
-    return to_csr(X).copy() if sparse_input and accepts_sparse else to_dense(X)
 
 
 @register_state("transformer_adapter")

@@ -5,7 +5,7 @@ from skimpute.io._atomic import write_atomically
 from skimpute.io._barcodes import get_barcode_batches
 from skimpute.io._count_layer import is_result_record, list_result_fields, select_count_layer
 from skimpute.io._features import get_gene_indices
-from skimpute.io._layers import load_frame, open_layer
+from skimpute.io._layers import list_matrices, load_frame, open_layer
 from skimpute.io._open import open_anndata
 from skimpute.io._output import check_disk, check_output
 from skimpute.io._read import read

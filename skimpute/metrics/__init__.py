@@ -4,6 +4,7 @@ For ARI and NMI use scikit-learn's ``adjusted_rand_score`` and ``normalized_mutu
 """
 
 from skimpute.metrics._cluster_scorers import held_out_silhouette_scorer, silhouette_scorer
+from skimpute.metrics._control_scorers import null_gene_scorer, pair_leak_scorer
 from skimpute.metrics._count_scorers import masking_scorer, molecule_scorer
 from skimpute.metrics._downstream import (
     differential_expression_f1,
@@ -11,7 +12,17 @@ from skimpute.metrics._downstream import (
     kmeans_ari,
     pseudotime_ordering_score,
 )
-from skimpute.metrics._negative_controls import append_null_genes, null_gene_rate, off_target_level
+from skimpute.metrics._negative_controls import (
+    MAX_NULL_RATE,
+    MAX_PAIR_LEAK,
+    append_null_genes,
+    find_control_groups,
+    format_leaks,
+    list_off_pairs,
+    null_gene_rate,
+    off_target_level,
+    pair_leak,
+)
 from skimpute.metrics._prediction import masking_gain, molecule_gain
 from skimpute.metrics._recovery import (
     cell_correlation,
@@ -30,6 +41,8 @@ SCORERS = {
     "masking_gain": masking_scorer,
     "held_out_silhouette": held_out_silhouette_scorer,
     "silhouette": silhouette_scorer,
+    "neg_null_genes": null_gene_scorer,
+    "neg_pair_leak": pair_leak_scorer,
 }
 
 __all__ = [
@@ -51,7 +64,10 @@ __all__ = [
     "molecule_gain",
     "molecule_scorer",
     "null_gene_rate",
+    "null_gene_scorer",
     "off_target_level",
+    "pair_leak",
+    "pair_leak_scorer",
     "pseudotime_ordering_score",
     "rmse",
     "silhouette_scorer",

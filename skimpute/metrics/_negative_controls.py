@@ -3,9 +3,12 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 from scipy.stats import false_discovery_control, ttest_ind
 
+from skimpute.imputers import iter_kmeans_labels
+from skimpute.preprocessing import compute_log_pca
 from skimpute.utils import (
     CSR,
     Array,
@@ -15,6 +18,7 @@ from skimpute.utils import (
     check_imputed,
     compute_group_sums,
     compute_row_totals,
+    encode_sparse_one_hot,
     make_rng,
     safe_divide,
     scale_rows,
@@ -25,9 +29,15 @@ from skimpute.utils import (
 #: The null genes are negative binomial with this size, typical of UMI counts within a cell type.
 _NULL_SIZE = 5
 _MAX_NULL_MEAN = 1.5
+_MAX_CONTROL_GROUPS = 10
 #: A gene is off target in a label where its mean fraction is below 1/20 of its best label's.
 _OFF_TARGET_RATIO = 20
-_MIN_LABEL_CELLS = 40
+#: The fewest cells of a label that is judged; samples under 500 cells have a lower bound.
+_MIN_LABEL_CELLS, _MIN_SMALL_LABEL_CELLS, _SMALL_SAMPLE_CELLS = 40, 16, 500
+#: A pair leaks if it gains this fraction of the gene's level in its best label.
+_MIN_LEAK = 0.1
+#: The limits of a valid result: the null genes' false discovery rate, and the leaking pairs.
+MAX_NULL_RATE, MAX_PAIR_LEAK = 0.05, 0.03
 #: A marker is detected in at least this fraction of some label's cells.
 _MIN_DETECTION_RATE = 0.3
 
@@ -108,18 +118,76 @@ def off_target_level(observed: Matrix, imputed: Matrix, labels: Array) -> tuple[
     (1.0, 1.0)
     """
     counts = check_counts(observed)
-    _, codes, sizes = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)
-    even = scale_rows(counts, safe_divide(1, compute_row_totals(counts)))[::2]
-    even_sizes = np.bincount(codes[::2], minlength=len(sizes))[:, None]
-    is_large = (sizes >= _MIN_LABEL_CELLS)[:, None]
-    level, detection = (
-        is_large * safe_divide(compute_group_sums(X, codes[::2], len(sizes)), even_sizes)
-        for X in (even, even.sign())
-    )
-    genes = np.flatnonzero(detection.max(axis=0) >= _MIN_DETECTION_RATE)
-    is_off = (is_large & (level * _OFF_TARGET_RATIO < level.max(axis=0)))[:, genes][codes[1::2]]
-    if not is_off.any():
+    codes = np.unique(np.asarray(labels), return_inverse=True)[1]
+    genes, is_off, _ = _find_off_pairs(counts, codes, _MIN_LABEL_CELLS)
+    if not (is_off := is_off[codes[1::2]]).any():
         return np.nan, np.nan
     before, after = (_compute_fractions(X, genes)[1::2][is_off] for X in (counts, imputed))
     ratio = after.sum() / before.sum() if before.any() else np.nan
     return float(ratio), float(np.mean(after[before == 0] == 0))
+
+
+def _find_off_pairs(counts: CSR, codes: Array, min_cells: int) -> tuple[Array, Array, Array]:
+    """Return the markers of the even rows, the labels in which each is off, and its best level."""
+    sizes = np.bincount(codes)
+    even = scale_rows(counts, safe_divide(1, compute_row_totals(counts)))[::2]
+    even_sizes = np.bincount(codes[::2], minlength=len(sizes))[:, None]
+    is_large = (sizes >= min_cells)[:, None]
+    level, detection = (
+        is_large * safe_divide(compute_group_sums(X, codes[::2], len(sizes)), even_sizes)
+        for X in (even, even.sign())
+    )
+    genes, peak = np.flatnonzero(detection.max(axis=0) >= _MIN_DETECTION_RATE), level.max(axis=0)
+    return genes, (is_large & (level * _OFF_TARGET_RATIO < peak))[:, genes], peak[genes]
+
+
+def list_off_pairs(observed: Matrix, imputed: Matrix, labels: Array) -> pd.DataFrame:
+    """Return the pairs of `pair_leak`, worst first: ``gene``, ``label``, ``leak``, ``is_leak``."""
+    counts = check_counts(observed)
+    names, codes = np.unique(np.asarray(labels), return_inverse=True)
+    min_cells = _MIN_LABEL_CELLS if len(codes) >= _SMALL_SAMPLE_CELLS else _MIN_SMALL_LABEL_CELLS
+    genes, is_off, peak = _find_off_pairs(counts, codes, min_cells)
+    gained = (_compute_fractions(imputed, genes) - _compute_fractions(counts, genes))[1::2]
+    members = encode_sparse_one_hot(codes[1::2], len(names)).T
+    leaks = safe_divide(
+        members @ gained, np.bincount(codes[1::2], minlength=len(names))[:, None] * peak
+    )
+    rows, columns = np.nonzero(is_off)
+    table = pd.DataFrame(
+        {
+            "gene": genes[columns],
+            "label": names[rows],
+            "leak": leaks[is_off],
+            "is_leak": leaks[is_off] > _MIN_LEAK,
+        }
+    )
+    return table.sort_values("leak", ascending=False, kind="stable", ignore_index=True)
+
+
+def pair_leak(observed: Matrix, imputed: Matrix, labels: Array) -> float:
+    """The fraction of the pairs of `off_target_level` in which the marker has leaked.
+
+    A pair leaks if imputation adds over a tenth of the gene's level in its best label. Unlike a
+    sum over all pairs, this shows a few wrong markers. It is NaN if there is no pair.
+
+    Examples
+    --------
+    >>> X = np.repeat([[9, 0], [0, 9]], 40, axis=0)
+    >>> pair_leak(X, X, X[:, 1] > 0), pair_leak(X, X + 3, X[:, 1] > 0)
+    (0.0, 1.0)
+    """
+    return float(list_off_pairs(observed, imputed, labels)["is_leak"].mean())
+
+
+def format_leaks(pairs: pd.DataFrame, gene_names: Any, n_pairs: int = 3) -> str:
+    """Return the worst leaking ``pairs`` of `list_off_pairs` as text."""
+    worst = pairs[pairs["is_leak"]].head(n_pairs)
+    return ", ".join(
+        f"{gene_names[row.gene]} in {row.label} (+{row.leak:.0%})" for row in worst.itertuples()
+    )
+
+
+def find_control_groups(counts: CSR) -> Array:
+    """Return k-means groups of the observed counts, for controls on cells without labels."""
+    n_groups = int(np.clip(counts.shape[0] // (2 * _MIN_LABEL_CELLS), 2, _MAX_CONTROL_GROUPS))
+    return next(iter_kmeans_labels(compute_log_pca(counts), [n_groups], 3))

@@ -16,7 +16,7 @@ def check_same_shape(*matrices: Matrix) -> list[Array]:
 
 
 def standardize_rows(values: Array) -> Array:
-    """Centroid each row and give it length 1, so that products are correlations (0 if constant)."""
+    """Centre each row and give it length 1, so that products are correlations (0 if constant)."""
     centred = values - values.mean(axis=1, keepdims=True)
     lengths = np.linalg.norm(centred, axis=1, keepdims=True)
     return np.asarray(centred / np.where(lengths > 1e-9, lengths, np.inf))

@@ -5,6 +5,11 @@ from skimpute.model_selection._ablate import ablate
 from skimpute.model_selection._compare import compare
 from skimpute.model_selection._controls import ConstantFiller, PooledBaseline
 from skimpute.model_selection._split import mask_nonzeros, split_molecules
+from skimpute.model_selection._ties import (
+    compute_interval,
+    get_fold_scores,
+    select_within_standard_error,
+)
 
 __all__ = [
     "ConstantFiller",
@@ -13,5 +18,6 @@ __all__ = [
     "ablate",
     "compare",
     "mask_nonzeros",
+    "select_within_standard_error",
     "split_molecules",
 ]

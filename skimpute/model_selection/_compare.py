@@ -17,7 +17,7 @@ def compare(
     X: Matrix,
     y: Any = None,
     *,
-    truth: Matrix = None,
+    truth: Matrix | None = None,
     scoring: str | Sequence[str] | Mapping[str, Callable[..., float]] | None = None,
     measures: Mapping[str, Callable[[Matrix], float]] | None = None,
     n_seeds: int = 3,
@@ -32,7 +32,8 @@ def compare(
     Parameters
     ----------
     imputers : dict of str to transformer, or list of such pairs
-        Each takes counts and returns counts of the same shape. They are cloned.
+        Each takes counts and returns counts of the same shape. They are cloned. One that
+        takes no sparse input gets a dense copy.
     X : matrix of shape (n_cells, n_genes)
         Raw counts. Some controls are dense, so take a sample of a very large matrix.
     y : array of shape (n_cells,), optional
@@ -40,12 +41,14 @@ def compare(
     truth : matrix of shape (n_cells, n_genes), optional
         Adds ``gene_correlation``, ``cell_correlation``, ``dropout_f1`` and ``rmse``.
     scoring : str, list of str or dict of str to scorer, optional
-        Any of ``"molecule_gain"``, ``"masking_gain"``, ``"held_out_silhouette"`` and
-        ``"silhouette"``. By default the held-out silhouette, and molecules for UMI counts or
+        Any of ``"molecule_gain"``, ``"masking_gain"``, ``"held_out_silhouette"``,
+        ``"silhouette"``, ``"neg_null_genes"`` and ``"neg_pair_leak"``.
+        By default the held-out silhouette, and molecules for UMI counts or
         masking for others. A scorer of your own gets a third of the cells, and an imputer
         fitted on the rest.
     measures : dict of str to callable, optional
-        Further columns, each a function of the imputed matrix.
+        Further columns, each a function of the imputed matrix. One that returns a dict gives a
+        column for each key.
     n_seeds : int, default=3
         Each seed replaces the imputers' own, and draws what is hidden anew.
     random_state : int, RandomState or None, default=0
@@ -59,7 +62,9 @@ def compare(
     DataFrame
         One row per ``method``. Each measure has a column of means, and one ending in ``_std``
         with the spread over seeds. There are always ``zeros_filled`` (a fraction), ``total_ratio``
-        (imputed over observed counts) and ``seconds`` (of fitting and transforming).
+        (imputed over observed counts) and ``seconds`` (of fitting and transforming). ``_diff`` is a
+        measure's difference from no imputation, seed by seed, and ``_diff_low`` and ``_diff_high``
+        bound its 95% interval over the seeds. ``error`` has the message of an imputer that failed.
 
     Examples
     --------

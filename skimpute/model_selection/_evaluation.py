@@ -16,6 +16,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from skimpute import metrics
 from skimpute.imputers import NoGainWarning, NothingFilledWarning, PipelineAdapter
 from skimpute.metrics import SCORERS
+from skimpute.model_selection._ties import compute_interval
 from skimpute.preprocessing import is_integer_valued, is_umi_like
 from skimpute.utils import (
     CSR,
@@ -34,6 +35,8 @@ from skimpute.utils import (
 )
 
 UNIMPUTED = "unimputed"
+#: Columns that describe a result, and are not compared with those of no imputation.
+_DESCRIPTIVE_COLUMNS = ("zeros_filled", "total_ratio", "seconds")
 
 
 def select_scorer_name(counts: CSR) -> str:
@@ -55,7 +58,16 @@ class _Evaluation(NamedTuple):
     scoring: Mapping[str, Callable[..., float]]
     measures: Mapping[str, Callable[[Matrix], float]]
 
-    def run(self, imputer: Estimator, seed: int) -> dict[str, float]:
+    def run(self, imputer: Estimator, seed: int) -> dict[str, Any]:
+        """Return the measures, or the ``error``; an error without any imputer is raised."""
+        try:
+            return self._measure(imputer, seed)
+        except Exception as error:
+            if isinstance(imputer, str):
+                raise
+            return {"error": f"{type(error).__name__}: {error}"}
+
+    def _measure(self, imputer: Estimator, seed: int) -> dict[str, float]:
         if hasattr(imputer, "get_params"):
             imputer = clone_with_seed(imputer, seed, override=True)
         with warnings.catch_warnings():
@@ -80,7 +92,10 @@ class _Evaluation(NamedTuple):
         return scorer(imputer, _safe_indexing(self.X, test), y)
 
     def _compute_measures(self, imputed: Matrix) -> dict[str, float]:
-        row = {name: float(measure(imputed)) for name, measure in self.measures.items()}
+        row: dict[str, Any] = {}
+        for name, measure in self.measures.items():
+            value = measure(imputed)
+            row |= value if isinstance(value, Mapping) else {name: float(value)}
         if self.y is not None:
             row["ari"] = metrics.kmeans_ari(imputed, self.y)
         if self.truth is not None:
@@ -138,12 +153,28 @@ def evaluate_estimators(
     runs = Parallel(n_jobs)(
         delayed(evaluation.run)(step, seed) for _, step in named for seed in seeds
     )
-    by_method = pd.DataFrame(runs).groupby(np.repeat(np.arange(len(names)), n_seeds))
-    means, deviations = by_method.mean(), by_method.std().fillna(0).add_suffix("_std")
-    columns = [column for name in means for column in (name, f"{name}_std")]
-    table = pd.concat([means, deviations], axis=1)[columns].reset_index(drop=True)
-    table.insert(0, "method", names)
-    return table
+    return _summarize_runs(pd.DataFrame(runs), names)
+
+
+def _summarize_runs(runs: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """Return one row per method, from its consecutive ``runs``, one per seed."""
+    methods = np.arange(len(runs)) * len(names) // len(runs)
+    runs = runs.assign(error=runs["error"].astype(object) if "error" in runs else None)
+    texts = runs.select_dtypes(exclude="number")
+    table: dict[str, Any] = {"method": names}
+    differences = {}
+    for name, column in runs.drop(columns=texts.columns).items():
+        by_method = column.groupby(methods)
+        table[name] = by_method.mean()
+        table[f"{name}_std"] = by_method.std().fillna(0).where(table[name].notna())
+        if name not in _DESCRIPTIVE_COLUMNS:
+            values = column.to_numpy(float).reshape(len(names), -1)
+            paired = values - values[names.index(UNIMPUTED)]
+            differences[f"{name}_diff"] = paired.mean(axis=1)
+            differences[f"{name}_diff_low"], differences[f"{name}_diff_high"] = compute_interval(
+                paired
+            )
+    return pd.DataFrame(table | differences).join(texts.groupby(methods).first())
 
 
 def _resolve_scorer(scorer: Any) -> tuple[str, Callable[..., float]]:

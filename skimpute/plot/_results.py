@@ -41,8 +41,10 @@ def ablation(table: pd.DataFrame, measure: str | None = None, *, ax: Axes | None
     return ax
 
 
-def search_results(search: Estimator, metric: str = "score", *, ax: Axes | None = None) -> Axes:
+def search_results(search: Estimator, metric: str | None = None, *, ax: Axes | None = None) -> Axes:
     """Plot the 25 best settings of a fitted search, with their spread over folds.
+
+    Of several scorers, ``metric`` is by default the one that ``refit`` names, or else the first.
 
     Examples
     --------
@@ -54,8 +56,10 @@ def search_results(search: Estimator, metric: str = "score", *, ax: Axes | None 
     2
     """
     results = search.cv_results_
-    if f"mean_test_{metric}" not in results:
-        known = [key.removeprefix("mean_test_") for key in results if key.startswith("mean_test_")]
+    known = [key.removeprefix("mean_test_") for key in results if key.startswith("mean_test_")]
+    refit = getattr(search.refit, "keywords", {}).get("metric", search.refit)
+    metric = metric or (refit if refit in known else known[0])
+    if metric not in known:
         raise ValueError(f"metric={metric!r} is not in the search; choose from {known}.")
     means, deviations = results[f"mean_test_{metric}"], results[f"std_test_{metric}"]
     best = np.argsort(-means, kind="stable")[:25]

@@ -2,4 +2,4 @@
 
 from skimpute.report._assess import assess
 from skimpute.report._page import render_page
-from skimpute.report._tuning import MAX_TUNING_CELLS, NO_IMPUTATION, search_parameters
+from skimpute.report._tuning import MAX_TUNING_CELLS, search_parameters

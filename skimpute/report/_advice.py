@@ -7,11 +7,10 @@ import numpy as np
 import pandas as pd
 
 from skimpute.imputers import METHODS
+from skimpute.metrics import MAX_NULL_RATE, MAX_PAIR_LEAK
 
 #: The least margin over every control that counts as a gain: 1% per molecule, or 2% of the error.
 _MIN_SCORE_MARGIN = {"molecule_gain": 10, "masking_gain": 0.02}
-#: The false discovery rate of the null genes' test.
-_MAX_NULL_RATE = 0.05
 #: The off-target level of raw counts is 1, and varies by about 0.1 between samples of cells.
 _MAX_OFF_TARGET_LEVEL = 1.25
 #: A smaller difference in ARI is within the variation of k-means.
@@ -28,12 +27,16 @@ class Advice(NamedTuple):
 
 def _list_failures(row: pd.Series) -> list[str]:
     failures = []
-    if row["null_genes"] > _MAX_NULL_RATE:
+    if row["null_genes"] > MAX_NULL_RATE:
         failures.append(
             f"makes {row['null_genes']:.0%} of pure-noise genes differ between cell types"
         )
     if row["off_target"] > _MAX_OFF_TARGET_LEVEL:
         failures.append(f"raises markers {row['off_target']:.1f}-fold in cell types that lack them")
+    if row["pair_leak"] > MAX_PAIR_LEAK:
+        failures.append(
+            f"spreads {row['pair_leak']:.0%} of the markers into cell types that lack them"
+        )
     return failures
 
 
@@ -49,8 +52,8 @@ def build_advice(table: pd.DataFrame, score: str, *, has_structure: bool) -> Adv
         return Advice(
             methods.index[0],
             False,
-            "Do not impute: the cells show no structure beyond depth and noise, so there is "
-            "nothing to borrow.",
+            "Do not impute: the cells show no structure beyond depth and noise, so no cell "
+            "predicts another.",
         )
     if helpful.empty:
         return Advice(
@@ -74,7 +77,7 @@ def build_advice(table: pd.DataFrame, score: str, *, has_structure: bool) -> Adv
     elif score == "molecule_gain":
         text = (
             f"Use --method {best}: it predicts which genes the {hidden} belong to "
-            f"{np.expm1(margins[best] / 1000):.1%} better than any control."
+            f"{np.expm1(margins[best] / 1000):.1%} better than the best control, on a sample."
         )
     else:
         text = (

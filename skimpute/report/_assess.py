@@ -14,7 +14,9 @@ from skimpute.components import JaccardPartitioner
 from skimpute.imputers import METHODS
 from skimpute.metrics import (
     append_null_genes,
+    format_leaks,
     kmeans_ari,
+    list_off_pairs,
     masking_gain,
     molecule_gain,
     null_gene_rate,
@@ -55,6 +57,8 @@ class Assessment:
     n_cells: int
     score: str
     table: pd.DataFrame
+    #: The worst leaking pairs of each method that has any, as text.
+    leaks: dict[str, str]
     advice: Advice
     seed: int
 
@@ -71,6 +75,7 @@ class Assessment:
         for name, heading, template in (
             ("null_genes", "Null genes called", "{:.0%}"),
             ("off_target", "Off-target level", "{:.2f}x"),
+            ("pair_leak", "Pair leak", "{:.1%}"),
             ("ari", "ARI with labels", "{:.2f}"),
             ("zeros_filled", "Zeros filled", "{:.0%}"),
             ("total_ratio", "Total counts", "{:.2f}x"),
@@ -109,6 +114,29 @@ def _score_real_genes(score: str, visible: CSR, hidden: CSR, imputed: Matrix) ->
     return molecule_gain(kept, held, imputed)
 
 
+def select_baseline(X: CSR, score: str, seed: int) -> PooledBaseline:
+    """Return the baseline whose shape has the best ``score`` on the counts ``X``."""
+    visible, hidden = _split_counts(X, score, make_rng(seed))
+    rows = select_spaced_indices(X.shape[0], _MAX_BASELINE_CELLS)
+    return max(
+        map(PooledBaseline, _BASELINE_SHAPES),
+        key=lambda control: _score_real_genes(
+            score, visible[rows], hidden[rows], control.fit(visible).transform(visible[rows])
+        ),
+    )
+
+
+def _measure_leaks(
+    counts: CSR, codes: Array, groups: Array, genes: pd.Index, imputed: Matrix
+) -> dict[str, Any]:
+    pairs = list_off_pairs(counts, imputed, codes)
+    pairs["label"] = pairs["label"].map(dict(zip(codes, groups, strict=True)))
+    return {
+        "pair_leak": pairs["is_leak"].mean(),
+        "worst_pairs": format_leaks(pairs[pairs["gene"] < len(genes)], genes),
+    }
+
+
 def assess(source: AnnDataSource, labels: str | None, seed: int, n_jobs: int | None) -> Assessment:
     """Compare the three methods with the controls on at most ``MAX_CELLS`` cells.
 
@@ -120,6 +148,7 @@ def assess(source: AnnDataSource, labels: str | None, seed: int, n_jobs: int | N
     sample = source.draw_sample(MAX_CELLS, rng)
     detected = np.flatnonzero(compute_gene_moments(sample.X).detected)
     X = take_columns(sample.X, detected)
+    genes = source.get_gene_labels()[detected]
     batch = source.batch and source.batch.take(sample.indices).to_frame()
     groups = (
         JaccardPartitioner(random_state=seed).fit(X).labels_
@@ -128,14 +157,6 @@ def assess(source: AnnDataSource, labels: str | None, seed: int, n_jobs: int | N
     )
     score = "molecule_gain" if source.count_type == "umi" else "masking_gain"
     visible, hidden = _split_counts(X, score, rng)
-    rows = select_spaced_indices(X.shape[0], _MAX_BASELINE_CELLS)
-    baseline = max(
-        map(PooledBaseline, _BASELINE_SHAPES),
-        key=lambda control: _score_real_genes(
-            score, visible[rows], hidden[rows], control.fit(visible).transform(visible[rows])
-        ),
-    )
-
     is_labelled = groups.astype(str) != MISSING_LABEL
     # Cells without a label form no group: each gets a label of its own.
     codes = np.where(
@@ -143,19 +164,20 @@ def assess(source: AnnDataSource, labels: str | None, seed: int, n_jobs: int | N
     )
     has_groups = len(np.unique(codes[is_labelled])) > 1
     counts = append_null_genes(visible, _N_NULL_GENES, random_state=seed)
-    measures: dict[str, Callable[[Matrix], float]] = {
+    measures: dict[str, Callable[[Matrix], Any]] = {
         score: partial(_score_real_genes, score, visible, hidden),
         "null_genes": lambda imputed: (
             null_gene_rate(imputed, codes, _N_NULL_GENES) if has_groups else np.nan
         ),
         "off_target": lambda imputed: off_target_level(counts, imputed, codes)[0],
+        "pair_leak": partial(_measure_leaks, counts, codes, groups, genes),
     }
     if all_labels is not None:
         measures["ari"] = lambda imputed: kmeans_ari(
             imputed[is_labelled], codes[is_labelled], n_seeds=1
         )
     estimators = {name: estimator_class() for name, estimator_class in METHODS.items()} | {
-        BASELINE: baseline
+        BASELINE: select_baseline(X, score, seed)
     }
     table = compare(
         estimators,
@@ -167,10 +189,16 @@ def assess(source: AnnDataSource, labels: str | None, seed: int, n_jobs: int | N
         n_jobs=n_jobs,
         batch=batch,
     )
+    if (errors := table["error"].dropna()).size:
+        raise ValueError(f"{table['method'][errors.index[0]]} failed: {errors.iloc[0]}")
+    leaks = {
+        method: text
+        for method, text in zip(table["method"], table["worst_pairs"], strict=True)
+        if text and method in METHODS
+    }
     ratio, threshold = compute_structure_ratio(X)
-    genes = source.var.index[source.gene_indices[detected]]
     n_cells = int(source.get_cell_mask().sum())
     advice = build_advice(table, score, has_structure=ratio > threshold)
     return Assessment(
-        X, genes, groups, labels is not None, batch, n_cells, score, table, advice, seed
+        X, genes, groups, labels is not None, batch, n_cells, score, table, leaks, advice, seed
     )

@@ -36,7 +36,7 @@ def _draw_figures(assessment: Assessment, estimator: Estimator, genes: list[int]
     sizes = {
         "cells": (10, 4.2),
         "zeros": (6, 4),
-        "markers": (10, 3 + 0.5 * min(len(set(groups)), 40)),
+        "markers": (10, 4.5 + 0.5 * min(len(set(groups)), 40)),
     }
     figures = {name: Figure(size, layout="constrained") for name, size in sizes.items()}
     skimpute.plot.zeros_against_mean(
@@ -53,7 +53,7 @@ def _draw_figures(assessment: Assessment, estimator: Estimator, genes: list[int]
             gene_names=assessment.genes,
             expected_counts=is_expected and X is imputed,
             ax=dots,
-        ).set_title(title)
+        ).set_title(title, loc="left")
     return {name: _encode_figure(figure) for name, figure in figures.items()}
 
 

@@ -101,5 +101,8 @@ from skimpute.utils.validation import (
     check_shape,
     check_sparse_structure,
     check_values,
+    get_column,
+    import_extra,
     resolve_gene_indices,
+    select_gene_naming,
 )

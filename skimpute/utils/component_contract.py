@@ -42,7 +42,16 @@ def _make_counts() -> tuple[Array, Array]:
 
 def _fit_clone(component: Estimator, X: Matrix, **options: Any) -> Estimator:
     fitted = clone_with_seed(component, 0)
-    if fitted.fit(X, None, **options) is not fitted:
+    try:
+        returned = fitted.fit(X, None, **options)
+    except ValueError as error:
+        raise ValueError(
+            f"{type(component).__name__}.fit failed on {X.shape[0]} cell(s) of {X.shape[1]} "
+            f"genes: {error} "
+            "A detector or smoother is fitted to each group of cells, and a group can have one "
+            "cell."
+        ) from error
+    if returned is not fitted:
         raise ValueError(f"{type(component).__name__}.fit must end with `return self`.")
     return fitted
 

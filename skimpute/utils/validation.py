@@ -1,10 +1,13 @@
 """Validation of counts and parameters, with errors that name the cause."""
 
+import importlib
 from difflib import get_close_matches
 from numbers import Integral, Real
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 from sklearn.utils import check_array, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -179,3 +182,29 @@ def _suggest_gene(gene: str, known: dict[str, list[int]]) -> str:
     if matches:
         return f"did you mean {folded[matches[0]]!r}"
     return f"the genes have names like {next(iter(known))!r}"
+
+
+def select_gene_naming(var: pd.DataFrame, genes: Any) -> pd.Index:
+    """Return the index or text column of ``var`` that has most of the names in ``genes``."""
+    requested = {
+        gene for gene in ([genes] if isinstance(genes, str) else genes) if isinstance(gene, str)
+    }
+    namings = [var.index, *(pd.Index(var[name]) for name in var if var[name].dtype.kind == "O")]
+    return max(namings, key=lambda naming: len(requested & set(naming)))
+
+
+def get_column(obs: pd.DataFrame, parameter: str, name: Any) -> pd.Series:
+    """Return the column of ``obs`` that a ``parameter`` names."""
+    if not isinstance(name, str) or name not in obs:
+        raise ValueError(f"{parameter}={name!r} not found; obs has the columns {list(obs)}.")
+    return obs[name]
+
+
+def import_extra(name: str, extra: str) -> ModuleType:
+    """Import an optional library, or raise an error that says what to install."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs the library {name}. Install it with: pip install 'skimpute[{extra}]'"
+        ) from error

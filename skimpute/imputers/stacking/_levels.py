@@ -2,7 +2,15 @@
 
 import numpy as np
 
-from skimpute.utils import Array, check_sizes, compile_kernel, map_row_slices, safe_divide, to_dense
+from skimpute.utils import (
+    MIN_POOLED_CELLS,
+    Array,
+    check_sizes,
+    compile_kernel,
+    map_row_slices,
+    safe_divide,
+    to_dense,
+)
 
 #: Histogram bins are quarters of an octave, from a fraction of 2 ** -24 to 1.
 _N_BINS, _MANTISSA_SHIFT = 96, 21
@@ -16,6 +24,8 @@ _OFF_FRACTION = 0.1
 #: The fraction of a part's expected molecules that may lie where their gene is off. Each costs
 #: about 3 nats of held-out likelihood.
 _MAX_OFF_MOLECULES = 0.008
+#: The same for the genes whose upper level lies in another part.
+_MAX_FOREIGN_OFF_MOLECULES = 0.0005
 
 
 @compile_kernel()
@@ -54,9 +64,14 @@ def find_levels(histogram: Array) -> tuple[Array, Array]:
     best, genes = separation.argmax(axis=0), np.arange(histogram.shape[1])
     lower = safe_divide(sums[best, genes], sizes[best, genes])
     upper = safe_divide(sums[-1] - sums[best, genes], sizes[-1] - sizes[best, genes])
-    has_levels = (upper >= _MIN_LEVEL_RATIO * lower) & (lower > 0)
-    # Between well-separated levels all bins tie, so the threshold is midway between them.
-    threshold = (lower + upper) / 2
+    # A few stray cells would otherwise give two levels to every gene that they have.
+    has_levels = (
+        (upper >= _MIN_LEVEL_RATIO * lower)
+        & (lower > 0)
+        & (sizes[-1] - sizes[best, genes] >= MIN_POOLED_CELLS)
+    )
+    # Between well-separated levels all bins tie, so the threshold is midway between their roots.
+    threshold = ((np.sqrt(lower) + np.sqrt(upper)) / 2) ** 2
     return np.where(has_levels, threshold, np.inf), upper * has_levels
 
 
@@ -74,6 +89,10 @@ def find_gene_levels(histograms: list[Array]) -> tuple[Array, list[Array]]:
         level = _OFF_FRACTION * np.where(upper > 0, upper, overall_upper)
         affected = _CENTERS @ (histogram * (_CENTERS[:, None] < level))
         order = np.argsort(safe_divide(affected, _CENTERS @ overall), kind="stable")
-        level[order[np.cumsum(affected[order]) > _MAX_OFF_MOLECULES * histogram[:, 0].sum()]] = 0
+        for genes, limit in (
+            (order[upper[order] > 0], _MAX_OFF_MOLECULES),
+            (order[upper[order] == 0], _MAX_FOREIGN_OFF_MOLECULES),
+        ):
+            level[genes[np.cumsum(affected[genes]) > limit * histogram[:, 0].sum()]] = 0
         off_levels.append(level)
     return to_dense(call_levels), off_levels

@@ -167,9 +167,11 @@ class DenoiserModel(PosteriorModel, SampleModel):
                     mean, counts, parameters._replace(off_level=np.zeros_like(parameters.off_level))
                 )
                 shapes = to_dense(counts) + tissue.uncertainty_shapes[tier]
-                # The cell's true depth is uncertain too, with the shape of its total.
+                # The cell's true depth is uncertain too: gamma, with its total plus 1 as shape and
+                # mean.
                 depth_shapes = to_dense(compute_row_totals(counts))[:, None] + 1
                 shapes *= depth_shapes / (shapes + depth_shapes + 1)
+                mean *= depth_shapes / np.maximum(depth_shapes - 1, 1)
             update(estimate, counts, parameters)
             yield rows, Posterior(counts, estimate, mean, shapes, self.call_levels), annotations
 

@@ -21,8 +21,9 @@ from skimpute.utils import (
 
 #: Samples up to this size fit one model's capacity. Also the size of the pilot sample.
 _MAX_UNSPLIT_CELLS = 4500
-#: A smaller part would lose more by its few neighbours than it gains by its own components.
-_MIN_PART_CELLS = 500
+#: A smaller part would lose more by its few cells than it gains by its own components. So would
+#: one below the second size, unless it differs from the others by twice `_MIN_DIVERGENCE`.
+_MIN_PART_CELLS, _SMALL_PART_CELLS = 150, 500
 #: Parts must differ by this Jensen-Shannon divergence of their profiles, in nats. The lineages of
 #: blood differ by about 0.09, and tissues by 0.13 or more.
 _MIN_DIVERGENCE = 0.1
@@ -30,8 +31,8 @@ _MIN_DIVERGENCE = 0.1
 #: through a continuum would turn the two models' errors into a border between cells.
 _MAX_CUT_FRACTION = 0.02
 _N_CUT_NEIGHBORS = 10
-_N_COMPONENTS = 32
-_N_CENTROIDS = 64
+_N_COMPONENTS = 48
+_N_CENTROIDS = 96
 
 
 @register_state(
@@ -57,9 +58,7 @@ class TissueRouter:
         points = embedding.training_points
         centroids = compute_centroids(points, find_pools(points, _N_CENTROIDS, draw_seed(rng)))
         if len(centroids) > 1:
-            parts = _split_clusters(
-                pilot, points, centroids, _MIN_PART_CELLS * len(points) / X.shape[0]
-            )
+            parts = _split_clusters(pilot, points, centroids, X.shape[0] / len(points))
             if parts.any():
                 self.embedding, self.centroids, self.centroid_parts = embedding, centroids, parts
                 self.n_parts = int(parts.max()) + 1
@@ -72,7 +71,7 @@ class TissueRouter:
         return self.centroid_parts[predict_centroids(points, self.centroids)], points
 
 
-def _split_clusters(X: CSR, points: Array, centroids: Array, min_cells: float) -> Array:
+def _split_clusters(X: CSR, points: Array, centroids: Array, cells_per_row: float) -> Array:
     """Return the part of each centroid.
 
     Clusters are merged by average linkage on the neighbour graph until no two are connected by
@@ -93,7 +92,9 @@ def _split_clusters(X: CSR, points: Array, centroids: Array, min_cells: float) -
         if cut[first, second] <= _MAX_CUT_FRACTION:
             divergences = squareform(pdist(members @ sums + 1e-9, "jensenshannon")) ** 2
             np.fill_diagonal(divergences, np.inf)
-            is_small = part_sizes.min() < min_cells
+            n_cells = part_sizes * cells_per_row
+            divergences[np.minimum.outer(n_cells, n_cells) < _SMALL_PART_CELLS] /= 2
+            is_small = n_cells.min() < _MIN_PART_CELLS
             first = part_sizes.argmin() if is_small else divergences.min(axis=1).argmin()
             second = divergences[first].argmin()
             if not is_small and divergences[first, second] >= _MIN_DIVERGENCE:
