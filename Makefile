@@ -1,5 +1,6 @@
 # Each target makes the virtual environment that it needs, from the versions in constraints.txt.
 PYTHON ?= python3
+R ?= R
 LATEST_PYTHON ?= python3.13
 EXTRAS := deseq,dev,distributed,rds,scanpy
 VENV := .venv
@@ -11,7 +12,7 @@ PYTEST := pytest --numprocesses 2 --dist loadgroup
 # "off" builds the site without running the notebooks.
 NOTEBOOKS ?= auto
 
-.PHONY: demo test test-fast test-latest test-minimum coverage lint docs benchmark-env
+.PHONY: demo test test-fast test-latest test-minimum test-r coverage lint docs benchmark-env
 
 demo: $(VENV)/installed
 	$(BIN)/skimpute demo
@@ -36,6 +37,14 @@ test-minimum:
 	.venv-minimum/bin/pip install --quiet uv
 	.venv-minimum/bin/uv pip install --quiet --python .venv-minimum --constraint .venv-minimum/constraints.txt --editable ".[$(EXTRAS)]"
 	$(SINGLE_THREADED) .venv-minimum/bin/$(PYTEST)
+
+# Needs R with Seurat, hdf5r and testthat, and for one test SingleCellExperiment.
+test-r: $(VENV)/installed-dev
+	$(BIN)/python -m tests.write_r_data build/r/data
+	mkdir -p build/r/library
+	$(R) CMD INSTALL --library=build/r/library r
+	R_LIBS=$(CURDIR)/build/r/library SKIMPUTE_R_DATA=$(CURDIR)/build/r/data SKIMPUTE_COMMAND=$(CURDIR)/$(BIN)/skimpute \
+		$(R) --no-echo -e 'testthat::test_dir("r/tests/testthat", package = "skimpute", load_package = "installed")'
 
 coverage: $(VENV)/installed-dev
 	$(SINGLE_THREADED) $(BIN)/$(PYTEST) --cov --cov-report term --cov-report html:build/coverage

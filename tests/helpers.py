@@ -136,3 +136,11 @@ TRANSFORMS = {
     "log2": lambda X: (X.astype(float).log1p() / np.log(2)).astype(np.float32),
     "sqrt": lambda X: X.astype(np.float32).sqrt(),
 }
+
+
+def make_continuous_counts(seed=0):
+    """Counts on which each of the denoiser's seven candidates gets weight."""
+    rng = np.random.default_rng(seed)
+    return sp.csr_matrix(
+        rng.poisson(2 * np.exp(rng.normal(size=(600, 3)) @ rng.normal(0, 0.4, (3, 200))))
+    )

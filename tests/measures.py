@@ -2,7 +2,9 @@
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.stats import nbinom
+from scipy.stats import nbinom, spearmanr
+from sklearn.metrics import matthews_corrcoef
+from sklearn.mixture import GaussianMixture
 from sklearn.neighbors import NearestNeighbors
 
 from skimpute import StackingDenoiser
@@ -117,3 +119,50 @@ def compute_retained_effects(X, imputed, levels, control):
         genes &= np.abs(compute_change(raw, ~is_even, level)) < 15
         effects.append([compute_change(values, ~is_even, level)[genes] for values in (raw, result)])
     return np.hstack(effects)
+
+
+#: The genes of cite_pbmc that have an antibody.
+PROTEINS = {
+    "CD3E": "CD3",
+    "CD4": "CD4",
+    "CD8A": "CD8a",
+    "CD14": "CD14",
+    "FCGR3A": "CD16",
+    "NCAM1": "CD56",
+    "CD19": "CD19",
+    "IL7R": "CD127",
+    "ITGAX": "CD11c",
+}
+
+
+def get_protein_logs(adata):
+    """Return the logs of all antibodies; those of `PROTEINS` are named after their genes."""
+    genes = {protein.upper(): gene for gene, protein in PROTEINS.items()}
+    return np.log1p(adata.obsm["protein"]).rename(
+        columns=lambda name: genes.get(name.upper(), name)
+    )
+
+
+def compute_protein_agreement(adata, values):
+    """Return the mean Spearman correlation of the genes' fractions with their centred proteins."""
+    logs = get_protein_logs(adata)
+    logs = logs.sub(logs.mean(axis=1), axis=0)
+    fractions = compute_fractions(values, adata.var_names.get_indexer(list(PROTEINS)))
+    return np.mean(
+        [spearmanr(fractions[:, j], logs[gene]).statistic for j, gene in enumerate(PROTEINS)]
+    )
+
+
+def compute_call_agreement(adata, calls):
+    """Return the mean Matthews correlation of ``calls > 0`` with the clearly bimodal antibodies."""
+    scores = []
+    for gene, logs in get_protein_logs(adata)[list(PROTEINS)].items():
+        mixture = GaussianMixture(2, covariance_type="tied", random_state=0).fit(
+            values := logs.to_numpy()[:, None]
+        )
+        if np.ptp(mixture.means_) > 3 * np.sqrt(mixture.covariances_.item()):
+            is_called = to_array(calls[:, [adata.var_names.get_loc(gene)]]).ravel() > 0
+            scores.append(
+                matthews_corrcoef(mixture.predict(values) == mixture.means_.argmax(), is_called)
+            )
+    return np.mean(scores)

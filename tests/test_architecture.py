@@ -1,8 +1,10 @@
 """Imports point one way, and heavy libraries load late."""
 
 import ast
+import re
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 
@@ -18,6 +20,7 @@ LAYERS = [
     ["model_selection"],
     ["io", "plot"],
     ["_anndata"],
+    ["analysis"],
     ["report"],
     ["cli"],
 ]
@@ -50,6 +53,32 @@ def test_packages_are_imported_through_their_init():
     assert len(imports) > 100
     for parts, file in imports:
         assert len(parts) == 1 or parts == ["components", "candidates"], file
+
+
+def test_no_package_uses_a_private_attribute_of_another():
+    defined, used = defaultdict(set), []
+    for file in (ROOT / "skimpute").rglob("*.py"):
+        package = file.relative_to(ROOT / "skimpute").parts[0]
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.FunctionDef):
+                defined[node.name].add(package)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                defined[node.id].add(package)
+            elif isinstance(node, ast.Attribute):
+                if isinstance(node.ctx, ast.Store):
+                    defined[node.attr].add(package)
+                used.append((node.attr, package))
+            elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in (
+                "getattr",
+                "hasattr",
+            ):
+                used.append((str(getattr(node.args[1], "value", "")), package))
+    # A name that no package defines is a library's, such as NamedTuple's _replace.
+    private = {
+        (name, package) for name, package in used if re.match("_[a-z]", name) and defined[name]
+    }
+    assert len(private) > 30
+    assert not {(name, package) for name, package in private if package not in defined[name]}
 
 
 def test_every_package_has_a_layer_and_a_test_directory():

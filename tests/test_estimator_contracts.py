@@ -1,5 +1,6 @@
-"""Every public estimator, through scikit-learn's checks, the eight promises and users' values."""
+"""Every public estimator, through scikit-learn's checks, the promises and users' values."""
 
+import copy
 import pickle
 import tracemalloc
 import warnings
@@ -27,6 +28,7 @@ from tests.helpers import (
     IMPUTER_CLASSES,
     SEEDS,
     assert_close,
+    make_continuous_counts,
     make_small_counts,
     to_array,
 )
@@ -180,6 +182,23 @@ def test_pickle_and_clone(estimator_class):
     )
 
 
+@pytest.mark.parametrize(
+    "method", ["transform", "predict_std", "predict_detected", "predict_embedding"]
+)
+def test_promises_hold_when_every_candidate_has_weight(method):
+    counts = make_continuous_counts()
+    denoiser = StackingDenoiser(random_state=0, n_jobs=1).fit(counts)
+    assert [weight.mean() > 0.005 for weight in denoiser.weights_.values()] == [True] * 7
+    complete = to_array(getattr(denoiser, method)(counts))
+    for rows in np.split(np.random.default_rng(0).permutation(600), [1, 3, 40]):
+        assert_close(getattr(denoiser, method)(counts[rows]), complete[rows])
+    for other in (
+        pickle.loads(pickle.dumps(denoiser)),
+        clone(denoiser).set_params(n_jobs=2).fit(to_array(counts)),
+    ):
+        np.testing.assert_array_equal(to_array(getattr(other, method)(counts)), complete)
+
+
 # Promise 5: a bounded fit.
 
 
@@ -232,7 +251,7 @@ def test_partitioners_find_one_group_without_structure(estimator_class, shape):
     assert not make_seeded(estimator_class).fit(noise).labels_.any()
 
 
-# Promise 8: inspection.
+# Promise 9: inspection.
 
 
 @parametrize_estimators
@@ -241,6 +260,22 @@ def test_groups_can_be_inspected(estimator_class):
     groups = estimator.predict_groups(X)
     np.testing.assert_array_equal(groups[estimator.sample_indices_], estimator.labels_)
     assert adjusted_rand_score(groups, GROUPS) > 0.9
+
+
+# Promise 10: a fit succeeds whole.
+
+
+@parametrize_estimators
+def test_failed_refit_changes_nothing(estimator_class):
+    estimator, wide = copy.deepcopy(get_fitted_estimator(estimator_class)), np.ones((150, 3000))
+    expected = to_array(estimator.transform(X))
+    with pytest.raises(ValueError, match="NaN"):
+        estimator.fit(np.where(np.eye(150, 3000), np.nan, wide))
+    np.testing.assert_array_equal(to_array(estimator.transform(X)), expected)
+    with pytest.raises(ValueError, match="3000 features"):
+        estimator.transform(wide)
+    with pytest.raises(ValueError, match="240"):
+        estimator.model_.transform_chunk(sp.csr_matrix(wide))
 
 
 # The values that users bring.

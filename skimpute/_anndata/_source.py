@@ -5,7 +5,7 @@ import logging
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import anndata
 import numpy as np
@@ -22,15 +22,14 @@ from skimpute.io import (
     get_gene_indices,
     list_result_fields,
     load_frame,
-    open_layer,
-    select_count_layer,
+    log_other_features,
+    open_counts,
 )
-from skimpute.preprocessing import CountRecovery, find_droplets_by_batch, resolve_count_type
+from skimpute.preprocessing import find_droplets_by_batch, resolve_count_type
 from skimpute.utils import (
     CSR,
     Array,
     ChunkedMatrix,
-    Converter,
     Sample,
     draw_sample,
     make_rng,
@@ -65,16 +64,14 @@ class AnnDataSource:
         keep_droplets: bool = False,
         count_type: str = "auto",
     ) -> None:
-        layer, inspection = select_count_layer(adata, layer)
-        self.adata, self.layer = adata, layer
-        self.obs, self.var = load_frame(adata.obs), load_frame(adata.var)
-        self.matrix = open_layer(adata, layer)
-        if inspection.recovery:
-            self.matrix = self.matrix.convert(cast(Converter, inspection.recovery))
+        self.adata, self.obs, self.var = adata, load_frame(adata.obs), load_frame(adata.var)
+        # inspected_counts holds the gene counts of evenly spaced rows.
+        self.layer, self.matrix, self.inspected_counts, self._recovered_from = open_counts(
+            adata, layer
+        )
+        log_other_features(self.var, "Copied and not imputed")
         self.gene_indices = get_gene_indices(self.var)
         self.gene_matrix = self.matrix.subset(columns=self.gene_indices)
-        #: Gene counts of evenly spaced rows.
-        self.inspected_counts = inspection.counts
         self._keep_droplets, self._is_count_type_given = keep_droplets, count_type != "auto"
         self._cell_mask: Array | None = None
         self.has_named_batches = not (
@@ -132,13 +129,12 @@ class AnnDataSource:
 
     def describe(self) -> dict[str, Any]:
         """Return the entries of ``uns`` that say what was read."""
-        converter = self.matrix.converter
         return {
             "layer": self.layer or "X",
             "batch_key": ",".join(self.batch_keys),
             "batch_key_skipped": json.dumps(self._skipped_columns, ensure_ascii=False),
             "count_type": self.count_type,
-            "recovered_from": converter.describe() if isinstance(converter, CountRecovery) else "",
+            "recovered_from": self._recovered_from,
         }
 
     def get_cells(self) -> tuple[ChunkedMatrix, BatchLabels | None]:

@@ -10,7 +10,7 @@ from scipy.stats import false_discovery_control, t
 from skimpute.analysis._inputs import (
     encode_groups,
     find_record,
-    open_counts,
+    open_source,
     sum_groups,
     to_fractions,
 )
@@ -56,7 +56,7 @@ def audit_groups(adata: anndata.AnnData, groupby: str, *, key: str = "imputed") 
     >>> audit_groups(adata, "type")[["gene", "group"]].to_numpy().tolist()
     [['CD3D', 'B']]
     """
-    source = open_counts(adata, key)
+    source = open_source(adata, key)
     codes, groups = encode_groups(source, groupby)
     genes: Array | slice = slice(None)
     if is_subset := key not in adata.layers and isinstance(adata.obsm.get(key), pd.DataFrame):

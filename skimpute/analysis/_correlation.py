@@ -6,7 +6,7 @@ import anndata
 import numpy as np
 import pandas as pd
 
-from skimpute.analysis._inputs import encode_groups, find_record, open_counts
+from skimpute.analysis._inputs import encode_groups, find_record, open_source
 from skimpute.imputers import (
     MAIN_LAYER,
     StackingDenoiser,
@@ -48,7 +48,7 @@ def correlate_genes(
     """
     record = find_record(adata)
     keys = str(record.get("batch_key", "auto")).split(",")
-    source = open_counts(
+    source = open_source(
         adata, batch_key=None if keys == [""] else keys if set(keys) <= set(adata.obs) else "auto"
     )
     (codes, groups), indices = encode_groups(source, groupby), source.resolve_genes("genes", genes)

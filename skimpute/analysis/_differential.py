@@ -13,7 +13,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
 from skimpute._anndata import AnnDataSource, list_replicate_columns
-from skimpute.analysis._inputs import encode_groups, open_counts, sum_groups, to_fractions
+from skimpute.analysis._inputs import encode_groups, open_source, sum_groups, to_fractions
 from skimpute.utils import (
     CSR,
     Array,
@@ -72,7 +72,7 @@ def find_differential_genes(
     ...     find_differential_genes(adata, "condition", "drug", "control")["gene"][0]
     '0'
     """
-    source = open_counts(adata)
+    source = open_source(adata)
     values = get_column(source.obs, "column", column)
     arms = np.full(len(values), -1)
     for arm, (name, value) in enumerate((("reference", reference), ("test", test))):

@@ -31,7 +31,7 @@ def find_record(adata: anndata.AnnData, key: str = "imputed") -> Mapping[str, An
     )
 
 
-def open_counts(
+def open_source(
     adata: anndata.AnnData, key: str = "imputed", batch_key: Any = None
 ) -> AnnDataSource:
     """Return the raw counts, from where `impute` found them. Every row with counts is a cell."""

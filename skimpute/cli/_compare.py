@@ -26,7 +26,7 @@ def run_compare(
     if output is not None:
         if output.suffix.lower() not in (".html", ".htm"):
             raise ValueError(f"The report is a web page: name it {output.stem}.html.")
-        check_output(output, inputs.source, force=force)
+        check_output(output, inputs.sources, force=force)
     with write_atomically(output) if output else contextlib.nullcontext() as temporary_path:
         with open_source(inputs, log_progress) as source:
             log_progress("Running the three methods and the controls")
@@ -37,6 +37,9 @@ def run_compare(
         click.echo(f"\n{assessment.advice.text}")
         if temporary_path is not None:
             log_progress("Drawing the figures")
-            temporary_path.write_text(render_page(assessment, inputs.source.name), encoding="utf-8")
+            temporary_path.write_text(
+                render_page(assessment, ", ".join(path.name for path in inputs.sources)),
+                encoding="utf-8",
+            )
     if output is not None:
         log_progress(f"Wrote {output}")

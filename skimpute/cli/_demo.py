@@ -28,7 +28,7 @@ def run_demo(log_progress: ProgressCallback, output: Path, seed: int, force: boo
     """Impute a simulation, print how near the truth it comes, and draw it."""
     if output.suffix.lower() != ".png":
         raise ValueError(f"The figure is a PNG image: name it {output.stem}.png.")
-    check_output(output, None, force=force or _is_earlier_demo(output))
+    check_output(output, (), force=force or _is_earlier_demo(output))
     log_progress("Simulating 600 cells of 4 types and 2,000 genes, with dropout")
     counts, truth, groups = make_counts(600, 2000, 4, de_strength=1.5, random_state=seed)
     log_progress("Imputing with TsImputer")

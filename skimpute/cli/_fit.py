@@ -30,9 +30,9 @@ def run_fit(
 ) -> None:
     """Fit a model to the input, and write the model file."""
     inputs = pop_input_options(options)
-    if output.resolve() == inputs.source.resolve():
+    if output.resolve() in map(Path.resolve, inputs.sources):
         raise ValueError(f"{output} is the input. Choose another name, such as reference.skimpute.")
-    check_output(output, inputs.source, force=force)
+    check_output(output, inputs.sources, force=force)
     imputer = method and build_estimator(method, **options)
     with (
         write_atomically(output, PRIVATE_MODE if include_training_data else None) as temporary_path,

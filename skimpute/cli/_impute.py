@@ -32,7 +32,7 @@ from skimpute.io import (
     detect_input_format,
     detect_output_format,
     load_model,
-    open_anndata,
+    open_samples,
     write_atomically,
 )
 from skimpute.preprocessing import resolve_count_type
@@ -53,10 +53,12 @@ def run_impute(
 ) -> None:
     """Validate the options, fit or load a model, write the output and print a summary."""
     start, inputs = time.perf_counter(), pop_input_options(options)
-    input_format = detect_input_format(inputs.source, inputs.get_read_options())
+    input_formats = [
+        detect_input_format(path, inputs.get_read_options()) for path in inputs.sources
+    ]
     output_format = detect_output_format(output)
-    if scheduler and not input_format is output_format is FORMATS["zarr"]:
-        raise ValueError("--scheduler needs .zarr input and output that all workers can reach.")
+    if scheduler and [*input_formats, output_format] != [FORMATS["zarr"]] * 2:
+        raise ValueError("--scheduler needs one .zarr input and output that all workers can reach.")
     if extra_layers and not output_format.annotate:
         raise ValueError(
             "--extra-layers needs .h5ad or .zarr output; other formats hold one matrix."
@@ -69,7 +71,7 @@ def run_impute(
             "--extra-genes, --set "
             "and --device to `skimpute fit`."
         )
-    check_output(output, inputs.source, force=force, is_directory=output_format.is_directory)
+    check_output(output, inputs.sources, force=force, is_directory=output_format.is_directory)
     imputer = (
         load_model(model, split_names(trust))
         if model
@@ -92,16 +94,16 @@ def run_impute(
             output,
         )
 
-    log_progress(f"Reading {inputs.source}")
+    log_progress(f"Reading {inputs.describe()}")
     with write_atomically(output) as temporary_path, ExitStack() as stack:
         read_options = inputs.get_read_options(temporary_path.parent)
         adata, store_path = stack.enter_context(
-            open_anndata(inputs.source, read_options, check_declared_size)
+            open_samples(inputs.sources, read_options, inputs.layer, check_declared_size)
         )
         if scheduler:
             stack.enter_context(connect_to_cluster(scheduler))
             adata = open_lazy(store_path)
-        source = inputs.build_source(adata, store_path)
+        source = inputs.build_source(adata)
         if scheduler and not source.matrix.is_lazy:
             raise ValueError("--scheduler needs counts stored by rows; save them as CSR.")
         if model:

@@ -10,13 +10,13 @@ import anndata
 from skimpute._anndata import AnnDataSource
 from skimpute.cli._console import ProgressCallback
 from skimpute.cli._settings import parse_batch_keys
-from skimpute.io import ReadOptions, open_anndata
+from skimpute.io import ReadOptions, detect_input_format, open_samples
 
 
 class InputOptions(NamedTuple):
-    """The input's path and options."""
+    """The inputs' paths and options."""
 
-    source: Path
+    sources: tuple[Path, ...]
     layer: str | None
     batch_key: tuple[str, ...]
     count_type: str
@@ -28,13 +28,17 @@ class InputOptions(NamedTuple):
         """Return the options of the reader."""
         return ReadOptions(self.genome, self.cells_in, self.keep_droplets, temporary_directory)
 
-    def build_source(self, adata: anndata.AnnData, store_path: Path | None) -> AnnDataSource:
+    def describe(self) -> str:
+        """Return the paths, for messages."""
+        return ", ".join(map(str, self.sources))
+
+    def build_source(self, adata: anndata.AnnData) -> AnnDataSource:
         """Validate the opened input."""
-        # A converted input has no droplets left, since its reader removed them.
-        keep_droplets = self.keep_droplets or store_path not in (None, self.source)
+        formats = [detect_input_format(path, self.get_read_options()) for path in self.sources]
+        keep_droplets = self.keep_droplets or all(entry.is_pipeline_output for entry in formats)
         return AnnDataSource(
             adata,
-            self.layer,
+            self.layer if len(self.sources) == 1 else None,
             parse_batch_keys(self.batch_key, adata.obs),
             keep_droplets,
             self.count_type,
@@ -51,6 +55,8 @@ def open_source(
     inputs: InputOptions, log_progress: ProgressCallback, temporary_directory: Path | None = None
 ) -> Iterator[AnnDataSource]:
     """Open and validate the input."""
-    log_progress(f"Reading {inputs.source}")
-    with open_anndata(inputs.source, inputs.get_read_options(temporary_directory)) as opened:
-        yield inputs.build_source(*opened)
+    log_progress(f"Reading {inputs.describe()}")
+    with open_samples(
+        inputs.sources, inputs.get_read_options(temporary_directory), inputs.layer
+    ) as (adata, _):
+        yield inputs.build_source(adata)

@@ -64,16 +64,16 @@ def commands() -> None:
 def impute(quiet: bool, **options: Any) -> None:
     """Impute a file of counts.
 
-    INPUT is .h5ad, .zarr, .h5mu, .loom, Cell Ranger's .h5, an .mtx, the output directory of a
-    pipeline, or a CSV, TSV or Excel table. In .h5ad and .zarr output the result is the layer
-    'imputed', and everything else is unchanged.
+    INPUT is .h5ad, .zarr, .h5mu, .loom, .rds, Cell Ranger's .h5, an .mtx, the output directory of a
+    pipeline, or a CSV, TSV or Excel table. Several inputs are joined as samples. In .h5ad and .zarr
+    output the result is the layer 'imputed', and everything else is unchanged.
 
     \b
     Examples:
       skimpute impute sample.h5 -o out.h5ad
       skimpute impute counts.csv.gz -o out.h5ad --method tsimpute --extra-genes CD4,FOXP3
       skimpute impute atlas.h5ad -o out.h5ad --layer counts --batch-key donor --genes markers.txt
-      skimpute impute in.h5ad -o for_seurat --method cpari --set smoother__max_epochs=50
+      skimpute impute control/ treated/ -o out.h5ad --method cpari --set smoother__max_epochs=50
     """
     with open_console(quiet) as log_progress:
         from skimpute.cli._impute import run_impute

@@ -59,7 +59,7 @@ ESTIMATOR_OPTIONS = (
     ),
 )
 INPUT_OPTIONS = (
-    click.argument("source", metavar="INPUT", type=PATH),
+    click.argument("sources", metavar="INPUT...", type=PATH, nargs=-1, required=True),
     click.option("--layer", metavar="NAME", help="The layer that holds counts; 'raw' means .raw."),
     click.option(
         "--batch-key",

@@ -1,158 +1,196 @@
-"""Selection of the layer that holds counts, or from which they can be recovered."""
+"""The choice of the matrix that holds the counts, among ``X``, the layers and ``.raw``."""
 
 import logging
 import re
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import anndata
-import numpy as np
 
 from skimpute.io._features import get_gene_indices
-from skimpute.io._layers import (
-    RAW,
-    format_layer,
-    list_matrices,
-    load_frame,
-    open_layer,
-    sample_rows,
-)
-from skimpute.preprocessing import CountRecovery, find_count_recovery, is_log_transformed
-from skimpute.utils import CSR, NotCountsError
+from skimpute.io._inspection import LayerInspection, inspect_layer, read_inspected_rows
+from skimpute.io._layers import RAW, format_layer, list_matrices, load_frame, open_layer
+from skimpute.io._result_fields import list_result_fields
+from skimpute.preprocessing import CountRecovery, is_integer_valued
+from skimpute.utils import CSR, ChunkedMatrix, NotCountsError
 
-#: Layers of RNA velocity hold only part of each cell's counts.
-_PARTIAL_LAYERS = re.compile("spliced|ambiguous|mature|nascent", re.IGNORECASE)
+_COUNT_NAME = re.compile("count|umi|raw", re.IGNORECASE)
+#: Layers of RNA velocity hold only part of each cell's counts, and SCTransform's are estimates.
+_OTHER_NAME = re.compile("spliced|ambiguous|mature|nascent|sct", re.IGNORECASE)
+_Inspections = dict[str | None, LayerInspection]
 
 
-class LayerInspection(NamedTuple):
-    """What a sample of a layer's rows holds."""
+class CountLayer(NamedTuple):
+    """The matrix that was chosen."""
 
-    #: The gene counts of the sample, after any recovery; ``None`` if there is an ``error``.
-    counts: CSR
-    recovery: CountRecovery | None = None
-    error: str | None = None
-
-
-def inspect_layer(adata: anndata.AnnData, layer: str | None) -> LayerInspection:
-    """Classify a layer as counts, recoverable counts, or neither."""
-    matrix = open_layer(adata, layer).subset(columns=get_gene_indices(load_frame(adata.var)))
-    try:
-        sample = sample_rows(matrix)
-    except NotCountsError as error:
-        return LayerInspection(None, error=f"is not counts ({error.finding})")
-    if recovery := find_count_recovery(sample):
-        if matrix.columns is not None:
-            recovery = recovery._replace(
-                skipped_columns=np.setdiff1d(np.arange(matrix.source.shape[1]), matrix.columns)
-            )
-        return LayerInspection(
-            recovery._replace(skipped_columns=np.zeros(0, int)).recover(sample)[0], recovery
-        )
-    if is_log_transformed(sample):
-        return LayerInspection(
-            None,
-            error=f"looks log-normalised or otherwise transformed (fractions of at most "
-            f"{sample.data.max():.3g}), and does not convert back to integer counts",
-        )
-    return LayerInspection(sample)
+    name: str | None
+    #: All features, with any recovery applied.
+    matrix: ChunkedMatrix
+    #: Gene counts of evenly spaced rows.
+    sample: CSR
+    #: The transforms that are inverted, or the empty string.
+    recovered_from: str
 
 
-def _inspect_other_layers(
-    adata: anndata.AnnData, layer: str | None
-) -> dict[str | None, LayerInspection]:
-    inspections = {}
+def _inspect_layers(adata: anndata.AnnData) -> _Inspections:
+    """Inspect every matrix but skimpute's results, of which a copy is no counts either."""
+    fields = {field for key in adata.uns for field in list_result_fields(adata, key)}
+    results = [name for name in adata.layers if f"layers/{name}" in fields]
+    inspections: _Inspections = {}
     for name in list_matrices(adata):
-        is_result = any(
-            name == key or str(name).startswith(f"{key}_")
-            for key in adata.uns
-            if is_result_record(adata.uns[key])
-        )
-        if name != layer and not is_result:
-            # .raw may have genes that cannot be matched to those of X.
-            with suppress(ValueError):
+        if name not in results:
+            try:
                 inspections[name] = inspect_layer(adata, name)
+            except ValueError as error:
+                if name != RAW:
+                    raise
+                inspections[name] = LayerInspection(None, error=f"cannot be used ({error})")
+    for result in set(results) & set(adata.uns):
+        imputed = read_inspected_rows(adata, result)[0]
+        # An imputer that filled nothing returns the counts themselves.
+        if not adata.uns[result].get("idle_reason") and not is_integer_valued(imputed.data):
+            for name, inspection in inspections.items():
+                if not inspection.error and (inspection.counts != imputed).nnz == 0:
+                    inspections[name] = LayerInspection(
+                        None, error=f"is a copy of the result {result!r}"
+                    )
     return inspections
 
 
-def is_result_record(value: Any) -> bool:
-    """Return whether an entry of ``uns`` is the record of an imputation."""
-    return isinstance(value, Mapping) and {"method", "params", "version"} <= set(value)
-
-
 def check_any_layer(adata: anndata.AnnData) -> None:
-    """Raise unless some layer holds counts or recoverable counts."""
-    names = list(list_matrices(adata)) or [None]
-    inspections = {names[0]: inspect_layer(adata, names[0])}
-    if inspections[names[0]].error:
-        _check_any_is_valid(adata, inspections | _inspect_other_layers(adata, names[0]))
+    """Raise unless some matrix holds counts or recoverable counts."""
+    if inspect_layer(adata, next(iter(list_matrices(adata)), None)).error:
+        _check_any_is_valid(adata, _inspect_layers(adata))
 
 
-def _check_any_is_valid(
-    adata: anndata.AnnData, inspections: dict[str | None, LayerInspection]
-) -> None:
+def _check_any_is_valid(adata: anndata.AnnData, inspections: _Inspections) -> None:
     if all(inspection.error for inspection in inspections.values()):
         reasons = "; ".join(
             f"{format_layer(adata, name)} {i.error}" for name, i in inspections.items()
         )
-        raise NotCountsError(f"The data hold no counts, and raw counts are needed: {reasons}.")
-
-
-def select_count_layer(
-    adata: anndata.AnnData, layer: str | None
-) -> tuple[str | None, LayerInspection]:
-    """Return the layer to read and its inspection.
-
-    If ``layer`` is ``None`` and ``X`` is not raw counts, a layer is used that equals the recovered
-    counts, or that is the only one named as counts. Other layers are only named in the error.
-    """
-    requested, logger = inspect_layer(adata, layer), logging.getLogger("skimpute")
-    if not (requested.error or requested.recovery):
-        return layer, requested
-    others = _inspect_other_layers(adata, layer) if layer is None or requested.error else {}
-    _check_any_is_valid(adata, {layer: requested} | others)
-    valid = {name: i for name, i in others.items() if not i.error}
-    if requested.recovery:
-        usable = [
-            name
-            for name, i in valid.items()
-            if not i.recovery and (i.counts != requested.counts).nnz == 0
-        ][:1]
-    else:
-        usable = [
-            name
-            for name, i in valid.items()
-            if "count" in str(name).lower()
-            and not i.recovery
-            and not _PARTIAL_LAYERS.search(str(name))
-        ]
-        usable = usable or [name for name in valid if name == RAW]
-    if layer is None and len(usable) == 1:
-        layer, requested = usable[0], valid[usable[0]]
-        logger.warning(f"X is not raw counts; using {format_layer(adata, layer)}.")
-    elif requested.error:
-        first = next(iter(valid))
-        fix = f"use --layer {first} (in Python, layer={first!r})" if first else "give no layer"
         raise NotCountsError(
-            f"{format_layer(adata, layer)} {requested.error}, and raw counts are needed. They seem "
-            f"to be in {' and '.join(format_layer(adata, name) for name in valid)}: {fix}."
+            f"The data hold no counts, and raw counts are needed: {reasons or 'there is no X'}."
         )
-    if requested.recovery:
+
+
+def _is_corrected(counts: CSR, original: CSR) -> bool:
+    """Return whether ``counts`` equal ``original``, or have molecules removed, such as ambient RNA.
+
+    The removal of whole genes, as in a CELLxGENE file, is no correction.
+    """
+    removed = original - counts
+    return bool(
+        removed.min() >= 0
+        and (removed.nnz == 0 or (removed.getnnz(axis=0) * counts.getnnz(axis=0)).any())
+    )
+
+
+def _rank_layers(inspections: _Inspections) -> list[str | None]:
+    """Return the matrices with the best evidence of being the counts; several are ambiguous.
+
+    Stored integers under a name of counts come first, then ``X``, and then what else has such a
+    name. ``X`` stays first if it is stored, and is those integers or their correction.
+    """
+    valid = {name: i for name, i in inspections.items() if not i.error and i.counts.nnz}
+    main = valid.get(None)
+
+    def rank(name: str | None) -> tuple[int, bool, bool]:
+        counts, recovery, _ = valid[name]
+        is_stored = not recovery and is_integer_valued(counts.data)
+        if name is None:
+            return 2, True, True
+        if _COUNT_NAME.search(name) and not _OTHER_NAME.search(name):
+            is_superseded = main and not main.recovery and _is_corrected(main.counts, counts)
+            return (
+                3 if is_stored and not is_superseded else 1,
+                name.lower() == "counts",
+                name != RAW,
+            )
+        return (
+            3 * bool(is_stored and main and main.recovery and (main.counts != counts).nnz == 0),
+            False,
+            False,
+        )
+
+    ranks = {name: rank(name) for name in valid}
+    best = [name for name in valid if ranks[name] == max(ranks.values()) and ranks[name][0]]
+    return (
+        best[:1]
+        if all((valid[name].counts != valid[best[0]].counts).nnz == 0 for name in best)
+        else best
+    )
+
+
+def open_counts(adata: anndata.AnnData, layer: str | None) -> CountLayer:
+    """Open ``layer``, or without one the matrix that ranks first, and log what was seen."""
+    logger = logging.getLogger("skimpute")
+    inspections = _inspect_layers(adata) if layer is None else {layer: inspect_layer(adata, layer)}
+    best = _rank_layers(inspections) if layer is None else [layer]
+    if not best and None in inspections and not inspections[None].error:
+        # An empty X is reported as such later.
+        best = [None]
+    if len(best) != 1 or inspections[best[0]].error:
+        inspections = _inspect_layers(adata) | inspections
+        _check_any_is_valid(adata, inspections)
+        valid = best if len(best) > 1 else [name for name, i in inspections.items() if not i.error]
+        finding = (
+            inspections[layer].error or "is not the stored counts"
+            if layer in inspections
+            else "is missing"
+        )
+        fix = (
+            f"use --layer {valid[0]} (in Python, layer={valid[0]!r})"
+            if valid[0]
+            else "give no layer"
+        )
+        raise NotCountsError(
+            f"{format_layer(adata, layer)} {finding}, and raw counts are needed. They seem to be "
+            f"in {' and '.join(format_layer(adata, name) for name in valid)}: {fix}."
+        )
+    counts, recovery, _ = inspections.pop(name := best[0])
+    others = [
+        f"{format_layer(adata, other)} {_describe_alternative(i, counts)}"
+        for other, i in inspections.items()
+    ]
+    if name != layer or any(not i.error and (i.counts != counts).nnz for i in inspections.values()):
         logger.warning(
-            f"{format_layer(adata, layer)} holds {requested.recovery.describe()}. The counts were "
-            "recovered from it; it is unchanged, and the result is in counts."
+            f"Counts: using {format_layer(adata, name)}{'; '.join(['', *others])}. --layer (in "
+            f"Python, layer=) names another matrix."
         )
-    return layer, requested
+    if recovery:
+        logger.warning(
+            f"{format_layer(adata, name)} holds {recovery.describe()}. The counts were recovered "
+            f"from it; it is unchanged, and the result is in counts."
+        )
+    matrix = open_layer(adata, name)
+    if (n_stored := matrix.source.shape[1]) > matrix.shape[1]:
+        logger.warning(
+            f"Only the {matrix.shape[1]:,} genes of X are imputed; .raw has {n_stored:,}. For all "
+            f"of them, impute adata.raw.to_adata()."
+        )
+    if (
+        not recovery
+        and matrix.source.dtype.kind == "f"
+        and matrix.shape[0] > counts.shape[0]
+        and is_integer_valued(counts.data)
+    ):
+        # A small sample of other values may lie between the inspected rows.
+        recovery = CountRecovery(
+            columns=matrix.subset(columns=get_gene_indices(load_frame(adata.var))).columns
+        )
+    return CountLayer(
+        name,
+        matrix.convert(recovery) if recovery else matrix,
+        counts,
+        recovery.describe() if recovery else "",
+    )
 
 
-def list_result_fields(adata: anndata.AnnData, key: str) -> set[str]:
-    """Return the ``"slot/key"`` fields of the result that skimpute stored under ``key``, if any."""
-    record: Any = adata.uns.get(key)
-    if not is_result_record(record):
-        return set()
-    # Version 0.1 did not list its fields.
-    slot = "obsm" if "genes" in record else "layers"
-    return {
-        *record.get("fields", [f"{slot}/{key}", f"obs/{key}_group", f"var/{key}"]),
-        f"uns/{key}",
-    }
+def _describe_alternative(inspection: LayerInspection, chosen: CSR) -> str:
+    if inspection.error:
+        return inspection.error
+    relation = "other" if (inspection.counts != chosen).nnz else "the same"
+    return (
+        f"holds {inspection.recovery.describe()} ({relation} counts)"
+        if inspection.recovery
+        else f"holds {relation} values"
+    )

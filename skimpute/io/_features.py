@@ -1,6 +1,8 @@
 """Which features are genes, and of which genome."""
 
+import logging
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,32 +11,48 @@ import pandas as pd
 from skimpute.utils import Array
 
 GENE_EXPRESSION = "Gene Expression"
+#: The first four occur only in a declaration of types.
 _GENE_TYPES = ("gene expression", "gene_expression", "geneexpression", "gex", "rna", "mrna", "gene")
+_MAX_FEATURE_TYPES = 30
 _MISSING_TYPES = ("", "nan", "none", "na", "<na>", "n/a")
+#: What a declaration of types can hold besides genes. A column of biotypes holds other words.
+_OTHER_TYPE = re.compile(
+    r".*(antibod|antigen|capture|crispr|guide|hashtag|peak|control|codeword|spike|custom).*|adt|hto|atac|prot(ein)?s?"
+)
+#: Rules out the gene symbols of worms (adt-1, pct-1), and of fungi and bacteria (areA).
+_NOT_A_SYMBOL = r"(?!(?-i:(?!hto)[a-z]{3}(-\d+(\.\d+)?|[A-Z]))$)"
 #: Names of per-cell metadata, which tables mix with genes. None may be a gene symbol, as IDS is.
 CELL_METADATA = re.compile(
-    r"n_?(count|feature|gene|umi|read)s?([-_. ].+)?|(percent|pct|percentage|frac|fraction)[-_. ].+"
+    _NOT_A_SYMBOL + r"(?:n_?(count|feature|gene|umi|read)s?([-_. ].+)?"
+    r"|(percent|pct|percentage|frac|fraction)[-_. ].+"
     r"|(log1p_|log10_?)?(total[-_. ]?(counts?|umis?|reads?|features|genes)|n_genes|n_counts).*"
     r"|.+[-_. ](ids?|scores?|clusters?|counts?|type|ratio|area|index|centroid|px)|.*_snn_res\..*"
     r"|(umap|tsne|t-sne|x_umap|x_tsne|x_pca)[-_. ]?\d+|pc_\d+|(center|centroid)_?[xyz].*|[xyz]"
     r"|fov|area|volume|width|height|orig[-_. ]ident|leiden|louvain|phase|clusters?|labels?|batch"
     r"|cell[-_. ]?types?|sample|donor|patient|condition|treatment|replicate|timepoint|sex|tissue"
     r"|plate|well|lane|pseudotime|doublet|size[-_. ]?factors?|library[-_. ]?size|sample[-_. "
-    r"]?(tag|name)",
+    r"]?(tag|name))",
     re.IGNORECASE,
 )
 #: The feature type that a name implies.
 _TYPE_PATTERNS = {
     "Antibody Capture": re.compile(
-        r".*(\|pAbO|\(Ab\)|[-_.]TotalSeq[ABC]?|[-_]ADT)|(ADT|HTO)[-_].+", re.IGNORECASE
+        rf".*(\|pAbO|\(Ab\)|[-_.]TotalSeq[ABC]?|[-_]ADT)|{_NOT_A_SYMBOL}(ADT|HTO)[-_].+",
+        re.IGNORECASE,
     ),
+    "Multiplexing Capture": re.compile(
+        r"hash[-_. ]?tag.*|(HTO|hash)[-_. ]?\d+.*|CMO\d{3}", re.IGNORECASE
+    ),
+    "Peaks": re.compile(r"(chr[\w.]+[-_:]|[\w.]+:)\d+[-_]\d+", re.IGNORECASE),
     "Summary": re.compile(
         r"__\w+|N_(unmapped|multimapping|noFeature|ambiguous)|no_feature|ambiguous|too_low_aQual"
         r"|not_aligned|alignment_not_unique|Unassigned_\w+",
         re.IGNORECASE,
     ),
     "Negative Control": re.compile(
-        r"(NegPrb|NegControl|SystemControl|FalseCode|Negative\d|BLANK[-_]).*", re.IGNORECASE
+        r"(NegPrb|NegControl|SystemControl|FalseCode|Negative\d|BLANK[-_]|Intergenic_Region).*"
+        r"|[a-z]+[-_ ]?Codeword[-_ ]?\d+",
+        re.IGNORECASE,
     ),
     # Single letters are gene symbols in flies, and so are metadata only as columns of a table.
     "Cell Metadata": re.compile(f"(?!.$)({CELL_METADATA.pattern})", re.IGNORECASE),
@@ -44,22 +62,55 @@ _NOT_A_GENE = re.compile(
 )
 
 
+def _find_declared_types(var: pd.DataFrame) -> Iterator[tuple[Array, Array]]:
+    """Yield where each column that declares feature types has a value, and the types there."""
+    for name, column in var.select_dtypes(exclude=["number", "bool"]).items():
+        codes, values = pd.factorize(column.astype(object).map(str))
+        if len(values) > _MAX_FEATURE_TYPES:
+            continue
+        words = [value.strip().lower() for value in values]
+        present = set(words) - set(_MISSING_TYPES)
+        others = present - set(_GENE_TYPES)
+        if (
+            name == "feature_types"
+            or present & set(_GENE_TYPES[:4])
+            or (present - others and all(map(_OTHER_TYPE.fullmatch, others)))
+        ):
+            types = [
+                GENE_EXPRESSION if word in _GENE_TYPES else value.strip()
+                for word, value in zip(words, values, strict=True)
+            ]
+            yield ~np.isin(words, _MISSING_TYPES)[codes], np.array(types, object)[codes]
+
+
 def get_feature_types(var: pd.DataFrame) -> Array:
-    """Return each feature's type: from ``feature_types``, else from its name, else a gene."""
-    types = np.full(len(var), GENE_EXPRESSION, object)
-    names = [str(name) for name in var.index]
-    for index in [index for index, name in enumerate(names) if _NOT_A_GENE.fullmatch(name)]:
-        types[index] = next(
-            key for key, pattern in _TYPE_PATTERNS.items() if pattern.fullmatch(names[index])
-        )
-    for column in {"feature_types", "feature_type"}.intersection(var.columns):
-        declared = var[column].astype(object).map(str).str.strip()
-        is_gene = declared.str.lower().isin(_GENE_TYPES).to_numpy()
-        # In CELLxGENE files, feature_type holds the biotype of each gene.
-        if column == "feature_types" or is_gene.any():
-            is_missing = declared.str.lower().isin(_MISSING_TYPES).to_numpy()
-            types = np.where(is_missing | is_gene, types, declared.to_numpy(object))
+    """Return each feature's type: as a column declares it, else from its name, else a gene."""
+    types, is_declared = np.full(len(var), GENE_EXPRESSION, object), np.zeros(len(var), bool)
+    for has_value, declared in _find_declared_types(var):
+        types = np.where(has_value & (types == GENE_EXPRESSION), declared, types)
+        is_declared |= has_value
+    for index, name in zip(
+        np.flatnonzero(~is_declared), map(str, var.index[~is_declared].tolist()), strict=True
+    ):
+        if _NOT_A_GENE.fullmatch(name):
+            types[index] = next(
+                key for key, pattern in _TYPE_PATTERNS.items() if pattern.fullmatch(name)
+            )
     return types
+
+
+def log_other_features(var: pd.DataFrame, action: str) -> None:
+    """Log the number of features of each type other than genes, with examples."""
+    groups = pd.Series(var.index.astype(str)).groupby(get_feature_types(var))
+    described = [
+        f"{len(names):,} of type {key!r} ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
+        for key, names in groups
+        if key != GENE_EXPRESSION
+    ]
+    if described:
+        logging.getLogger("skimpute").warning(
+            f"{action}, as they are not genes: {'; '.join(described)}."
+        )
 
 
 def get_gene_indices(var: pd.DataFrame) -> Array:

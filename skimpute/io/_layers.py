@@ -7,11 +7,9 @@ import pandas as pd
 
 from skimpute.io._backed_matrix import to_chunked_matrix
 from skimpute.io._barcodes import are_barcodes
-from skimpute.utils import CSR, ChunkedMatrix, select_spaced_indices
+from skimpute.utils import ChunkedMatrix, select_gene_naming
 
 RAW = "raw"
-#: Rows that are inspected to classify the values of a layer.
-_MAX_INSPECTED_ROWS = 1000
 
 
 def load_frame(frame: Any) -> pd.DataFrame:
@@ -52,14 +50,18 @@ def open_layer(adata: anndata.AnnData, layer: str | None) -> ChunkedMatrix:
         raise ValueError(f"There is nothing to impute: the matrix has the shape {matrix.shape}.")
     if not _is_raw(adata, layer) or adata.raw.var_names.equals(adata.var_names):
         return matrix
-    if not (adata.raw.var_names.is_unique and adata.var_names.isin(adata.raw.var_names).all()):
+    # SeuratDisk numbers the genes of .raw, and has their names in a column.
+    names = select_gene_naming(load_frame(adata.raw.var), adata.var_names)
+    if names.equals(adata.var_names) or (len(names) == adata.n_vars and is_numbered(names)):
+        return matrix
+    if not (names.is_unique and adata.var_names.isin(names).all()):
         raise ValueError(
-            "The genes of .raw cannot be matched by name to those of X. "
-            "Impute adata.raw.to_adata() instead."
+            "The genes of .raw cannot be matched by name to those of X. Impute "
+            "adata.raw.to_adata() instead."
         )
-    return matrix.subset(columns=adata.raw.var_names.get_indexer(adata.var_names))
+    return matrix.subset(columns=names.get_indexer(adata.var_names))
 
 
-def sample_rows(matrix: ChunkedMatrix) -> CSR:
-    """Return the rows that are inspected to classify the values of ``matrix``."""
-    return matrix.take(select_spaced_indices(matrix.shape[0], _MAX_INSPECTED_ROWS))
+def is_numbered(names: pd.Index) -> bool:
+    """Return whether ``names`` are the row numbers from 0."""
+    return names.astype(str).tolist() == list(map(str, range(len(names))))

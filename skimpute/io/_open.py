@@ -17,7 +17,7 @@ from skimpute.io._errors import translate_read_errors
 from skimpute.io._features import get_gene_indices
 from skimpute.io._limits import check_size
 from skimpute.io._registry import detect_input_format
-from skimpute.io._store import open_store, write_chunked_h5ad
+from skimpute.io._store import configure_writes, open_store, write_chunked_h5ad
 from skimpute.io._store_checks import check_stored_sizes
 from skimpute.io.formats._anndata_store import has_backed_layout, open_backed
 from skimpute.utils import CSR, take_columns
@@ -32,9 +32,9 @@ def open_anndata(
 ) -> Iterator[tuple[anndata.AnnData, Path | None]]:
     """Yield a file's AnnData with all features, and the path of the store that backs it.
 
-    Formats without chunked or backed access are loaded into memory. Cell Ranger and Matrix
-    Market files have no random access, so they are converted to a temporary ``.h5ad``. That takes
-    minutes for an atlas, so ``preview`` is called first if all barcodes are cells.
+    Tables and R objects are loaded into memory. Other formats without access by row are converted
+    to a temporary ``.h5ad``. That takes minutes for an atlas, so ``preview`` is called first for a
+    pipeline's output whose barcodes are all cells.
     """
     file_format = detect_input_format(path, options)
     with ExitStack() as stack:
@@ -46,7 +46,11 @@ def open_anndata(
             store_path = Path(stack.enter_context(directory), "counts.h5ad")
             options = options._replace(temporary_directory=store_path.parent)
             with translate_read_errors(path):
-                content = file_format.read(path, options)
+                if file_format.convert:
+                    with open_store(store_path, "w") as target, configure_writes():
+                        file_format.convert(path, target)
+                else:
+                    content = file_format.read(path, options)
         if isinstance(content, ChunkedInput):
             _convert_to_h5ad(path, _preview_input(path, content, preview), store_path, options)
             content = None

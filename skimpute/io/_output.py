@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from skimpute.io._store import is_zarr
@@ -10,7 +11,7 @@ TENX_FILES = ("matrix.mtx.gz", "features.tsv.gz", "barcodes.tsv.gz")
 
 
 def check_output(
-    path: Path, source: Path | None, *, force: bool, is_directory: bool = False
+    path: Path, sources: Sequence[Path], *, force: bool, is_directory: bool = False
 ) -> None:
     """Reject an output that could not be written, or that would destroy something unasked."""
     parent = path.resolve().parent
@@ -18,8 +19,11 @@ def check_output(
         raise FileNotFoundError(f"The directory {path.parent} does not exist. Create it first.")
     if not os.access(parent, os.W_OK):
         raise PermissionError(f"No permission to write in {path.parent}. Choose another directory.")
-    if source is not None and is_zarr(source) and source.resolve() in path.resolve().parents:
-        raise ValueError(f"{path} is inside the input store {source}. Choose a path outside it.")
+    for source in sources:
+        if is_zarr(source) and source.resolve() in path.resolve().parents:
+            raise ValueError(
+                f"{path} is inside the input store {source}. Choose a path outside it."
+            )
     if not path.exists():
         return
     if path.is_dir():
@@ -33,7 +37,7 @@ def check_output(
     elif is_directory or not path.is_file():
         raise FileExistsError(f"{path} exists and is of another file type. Choose another name.")
     if not force:
-        is_input = source is not None and source.resolve().is_relative_to(path.resolve())
+        is_input = any(source.resolve().is_relative_to(path.resolve()) for source in sources)
         raise FileExistsError(
             f"{path} {'is the input' if is_input else 'exists'}. Choose another name, or "
             "replace it with --force."

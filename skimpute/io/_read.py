@@ -1,18 +1,22 @@
 """Reading any supported file into memory."""
 
 import os
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import anndata
 import numpy as np
+import scipy.sparse as sp
 
 from skimpute.io._arguments import ReadOptions
 from skimpute.io._chunked_input import ChunkedInput, OrderedCells
 from skimpute.io._count_layer import check_any_layer
 from skimpute.io._errors import translate_read_errors
-from skimpute.io._features import get_feature_types, get_gene_indices
+from skimpute.io._features import get_feature_types, get_gene_indices, log_other_features
 from skimpute.io._registry import detect_input_format
+from skimpute.io._samples import join_samples
 from skimpute.utils import stack_rows
 
 #: Larger feature sets, such as ATAC peaks, stay sparse.
@@ -20,7 +24,7 @@ _MAX_DENSE_FEATURES = 2000
 
 
 def read(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     genome: str | None = None,
     cells_in: Literal["rows", "columns"] | None = None,
@@ -34,10 +38,11 @@ def read(
 
     Parameters
     ----------
-    path : path
-        ``.h5ad``, ``.zarr``, ``.h5mu`` or ``.loom``; Cell Ranger's ``.h5``; an ``.mtx`` or the
-        output directory of a pipeline; or a ``.csv``, ``.tsv``, ``.txt`` or ``.xlsx`` table. Text
-        files may be gzipped.
+    path : path, or list of paths
+        ``.h5ad``, ``.zarr``, ``.h5mu``, ``.loom`` or ``.rds``; Cell Ranger's ``.h5``; an ``.mtx``
+        or the output directory of a pipeline; or a ``.csv``, ``.tsv``, ``.txt`` or ``.xlsx`` table.
+        Text files may be gzipped. A list gives one AnnData with each sample's counts and ``obs``,
+        the genes of any sample, and the names of the paths in ``obs["sample"]``.
     genome : str, optional
         Which to read, of a Cell Ranger output that has several.
     cells_in : {"rows", "columns"}, optional
@@ -63,8 +68,20 @@ def read(
     >>> adata.shape, list(adata.var_names)
     ((3, 2), ['ACTB', 'NA'])
     """
-    path = Path(path).expanduser()
     options = ReadOptions(genome, cells_in, keep_droplets)
+    if not isinstance(path, str | os.PathLike):
+        with (
+            join_samples([Path(item).expanduser() for item in path], options) as (
+                obs,
+                var,
+                chunks,
+            ),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "(Variable|Observation) names are not unique")
+            adata = anndata.AnnData(sp.vstack(list(chunks), format="csr"), obs, var)
+            return _move_other_features(adata) if gex_only else adata
+    path = Path(path).expanduser()
     file_format = detect_input_format(path, options)
     with translate_read_errors(path):
         adata = file_format.read(path, options)
@@ -81,6 +98,7 @@ def _move_other_features(adata: anndata.AnnData) -> anndata.AnnData:
     genes = get_gene_indices(adata.var)
     if len(genes) == adata.n_vars:
         return adata
+    log_other_features(adata.var, "Moved to obsm")
     feature_types = get_feature_types(adata.var)
     for feature_type in np.unique(np.delete(feature_types, genes)):
         features = adata[:, feature_types == feature_type]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +12,19 @@ import numpy as np
 from skimpute.io._arguments import ReadOptions, ResultStream
 from skimpute.io._chunked_input import ChunkedInput
 from skimpute.io._store import is_zarr
-from skimpute.io.formats._anndata_store import annotate_store, read_h5ad, read_zarr, write_store
+from skimpute.io.formats._anndata_store import (
+    annotate_store,
+    read_converted,
+    read_h5ad,
+    read_zarr,
+    write_store,
+)
 from skimpute.io.formats._cellranger_h5 import read_cellranger_h5
-from skimpute.io.formats._h5mu import read_h5mu
-from skimpute.io.formats._loom import read_loom
+from skimpute.io.formats._h5mu import convert_h5mu
+from skimpute.io.formats._loom import convert_loom
 from skimpute.io.formats._matrix_directory import read_matrix_directory
 from skimpute.io.formats._matrix_market import read_mtx
-from skimpute.io.formats._r_object import reject_r_object
+from skimpute.io.formats._r_object import read_rds, reject_r_object
 from skimpute.io.formats._table import read_table
 from skimpute.io.formats._table_writer import write_table
 from skimpute.io.formats._tenx_writer import write_10x_mtx
@@ -33,9 +40,12 @@ class FileFormat(NamedTuple):
     write: Callable[[Path, ResultStream], None] | None = None
     #: Adds fields to a written file. Only AnnData stores have it; they can also be opened backed.
     annotate: Callable[[Path, Mapping[str, Any]], None] | None = None
+    #: Copies a file into an open ``.h5ad`` without loading its matrices.
+    convert: Callable[[Path, Any], None] | None = None
     allows_gzip: bool = False
     is_directory: bool = False
-    has_genomes: bool = False
+    #: Whether it is a pipeline's output, which has genomes, and whose reader removes droplets.
+    is_pipeline_output: bool = False
     #: The size of a written result: per non-zero value, and per entry of any value.
     bytes_per_value: float = 8
     bytes_per_entry: float = 0
@@ -46,17 +56,17 @@ class FileFormat(NamedTuple):
 FORMATS = {
     "h5ad": FileFormat((".h5ad",), read_h5ad, write_store, annotate_store),
     "zarr": FileFormat((".zarr",), read_zarr, write_store, annotate_store, is_directory=True),
-    "h5mu": FileFormat((".h5mu",), read_h5mu),
-    "loom": FileFormat((".loom",), read_loom),
-    "cellranger_h5": FileFormat((".h5",), read_cellranger_h5, has_genomes=True),
-    "mtx": FileFormat((".mtx",), read_mtx, allows_gzip=True, has_genomes=True),
+    "h5mu": FileFormat((".h5mu",), partial(read_converted, convert_h5mu), convert=convert_h5mu),
+    "loom": FileFormat((".loom",), partial(read_converted, convert_loom), convert=convert_loom),
+    "cellranger_h5": FileFormat((".h5",), read_cellranger_h5, is_pipeline_output=True),
+    "mtx": FileFormat((".mtx",), read_mtx, allows_gzip=True, is_pipeline_output=True),
     # Seurat::Read10X builds a matrix with 32-bit indices.
     "matrix_directory": FileFormat(
         (),
         read_matrix_directory,
         write_10x_mtx,
         is_directory=True,
-        has_genomes=True,
+        is_pipeline_output=True,
         max_values=2**31 - 1,
     ),
     # Each entry takes 2 bytes of text and 4 in the temporary file; a value has about 9 more digits.
@@ -70,9 +80,8 @@ FORMATS = {
     ),
     "text": FileFormat((".txt", ".tab"), read_table, allows_gzip=True),
     "workbook": FileFormat((".xlsx", ".xlsm"), read_workbook),
-    "r_object": FileFormat(
-        (".rds", ".rda", ".rdata", ".h5seurat"), reject_r_object, allows_gzip=True
-    ),
+    "rds": FileFormat((".rds",), read_rds, allows_gzip=True),
+    "r_object": FileFormat((".rda", ".rdata", ".h5seurat"), reject_r_object, allows_gzip=True),
 }
 
 
@@ -86,7 +95,7 @@ def detect_input_format(path: Path, options: ReadOptions) -> FileFormat:
     file_format = _detect_readable_format(path)
     if options.cells_in not in (None, "rows", "columns"):
         raise ValueError(f"cells_in={options.cells_in!r} is not valid: choose 'rows' or 'columns'.")
-    if options.genome is not None and not file_format.has_genomes:
+    if options.genome is not None and not file_format.is_pipeline_output:
         raise ValueError(
             f"genome={options.genome!r} cannot be selected: the format of {path} has no genomes."
         )

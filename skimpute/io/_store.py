@@ -98,7 +98,7 @@ def write_chunked_h5ad(
 def read_dataset(dataset: h5py.Dataset) -> Array:
     """Read an HDF5 dataset, with strings decoded."""
     return (
-        np.asarray(dataset.asstr("utf-8")[:], object)
+        np.asarray(dataset.asstr("utf-8")[()], object)
         if h5py.check_string_dtype(dataset.dtype)
-        else dataset[:]
+        else dataset[()]
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import zarr
 
 from skimpute.utils import check_indptr
@@ -61,10 +62,19 @@ def check_sparse_element(element: Any) -> None:
     if indptr[-1] == 0 < arrays[0].shape[0]:
         raise OSError(f"the indptr of {element.name} is all zero")
     for array in arrays if isinstance(element, zarr.Group) else ():
+        # Zarr omits a chunk that is all zeros, and reads a missing one as zeros. Only a last chunk
+        # of one value can be that, unless the matrix stores zeros.
         size = (array.shards or array.chunks)[0]
-        # Zarr reads a missing chunk as zeros, and omits a chunk that is all zeros. In a sparse
-        # matrix only a last chunk of one value can be that.
-        for index in range(math.ceil((array.shape[0] - 1) / size)):
-            key = array.metadata.encode_chunk_key((index,))
-            if not Path(array.store.root, array.path, key).exists():
-                raise OSError(f"the chunk {array.path}/{key} is missing")
+        keys = [
+            array.metadata.encode_chunk_key((index,))
+            for index in range(math.ceil((array.shape[0] - 1) / size))
+        ]
+        is_stored = [Path(array.store.root, array.path, key).exists() for key in keys]
+        if all(is_stored):
+            continue
+        stores_zeros = any(
+            not array[index * size : (index + 1) * size].all()
+            for index in np.flatnonzero(is_stored)
+        ) or (not any(is_stored) and element.path != "X")
+        if array is arrays[1] or not stores_zeros:
+            raise OSError(f"the chunk {array.path}/{keys[is_stored.index(False)]} is missing")

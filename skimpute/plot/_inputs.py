@@ -39,7 +39,7 @@ def get_counts(X: Any, layer: str | None = None) -> CSR:
 def _recover_counts(values: Any) -> CSR:
     counts = check_counts(values)
     recovery = find_count_recovery(counts)
-    return counts if recovery is None else recovery.recover(counts)[0]
+    return counts if recovery is None else recovery(counts, range(counts.shape[0]))
 
 
 def is_denoised(X: Any, layer: str | None) -> bool:

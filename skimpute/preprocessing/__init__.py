@@ -3,6 +3,7 @@
 from skimpute.preprocessing._count_recovery import (
     CountRecovery,
     find_count_recovery,
+    find_integer_rows,
     is_transformed,
 )
 from skimpute.preprocessing._count_splitting import (
@@ -14,6 +15,8 @@ from skimpute.preprocessing._count_splitting import (
 from skimpute.preprocessing._count_type import (
     is_integer_valued,
     is_log_transformed,
+    is_smoothed,
+    is_standardized,
     is_umi_like,
     resolve_count_type,
 )

@@ -1,5 +1,6 @@
 """Exact recovery of counts from normalised, log or square-root values."""
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,16 @@ from skimpute.preprocessing._count_type import (
     is_log_transformed,
     is_umi_like,
 )
-from skimpute.utils import CSR, Array, NotCountsError, compile_kernel, replace_data
+from skimpute.utils import (
+    CSR,
+    MAX_VALUE,
+    Array,
+    NotCountsError,
+    check_values,
+    compile_kernel,
+    replace_data,
+    take_columns,
+)
 
 SCALING = "scaling"
 #: A few roundings in float32, which most files have even if their dtype is float64.
@@ -25,8 +35,15 @@ _MAX_INFORMATIVE_WIDTH = 0.2
 _MAX_EXPONENT = 50
 
 
-class CountRecovery(NamedTuple):
-    """A converter for `ChunkedMatrix` that inverts a transform and each cell's scaling."""
+#: An integer row of this many values, from 1 to at least this maximum, is raw counts. As base-2
+#: logarithms or square roots, it would have counts of 1 and 7 or 9, but none of 2.
+_MIN_RAW_VALUES, _MIN_RAW_MAXIMUM = 5, 3
+#: A row with fewer values fits some transform by chance.
+_MIN_EVIDENT_VALUES = 10
+
+
+class Inversion(NamedTuple):
+    """The inverse of one transform, and of each cell's scaling."""
 
     #: A key of ``INVERSE_TRANSFORMS``, or ``SCALING``.
     transform: str
@@ -34,8 +51,6 @@ class CountRecovery(NamedTuple):
     is_scaled: bool
     #: Half of the last decimal place, if the values were rounded.
     absolute_error: float
-    #: The stored columns to leave unchanged, such as antibodies.
-    skipped_columns: Array
 
     def describe(self) -> str:
         """Return the name of the transform, for messages."""
@@ -50,27 +65,87 @@ class CountRecovery(NamedTuple):
         inverse = INVERSE_TRANSFORMS.get(self.transform, np.asarray)
         maximum = _MAX_EXPONENT if self.transform.startswith("log") else np.inf
         lower, upper = (inverse(np.clip(values + sign * error, 0, maximum)) for sign in (-1, 1))
-        is_skipped = np.zeros(X.shape[1], bool)
-        is_skipped[self.skipped_columns] = True
-        entries = np.flatnonzero(~is_skipped.take(X.indices))
         counts, is_recovered = _recover_rows(
-            lower[entries] * (1 - _RELATIVE_ERROR),
-            upper[entries] * (1 + _RELATIVE_ERROR),
-            np.searchsorted(entries, X.indptr),
+            lower * (1 - _RELATIVE_ERROR),
+            upper * (1 + _RELATIVE_ERROR),
+            X.indptr.astype(np.int64),
             self.is_scaled,
         )
-        values[entries] = counts
-        return replace_data(X, values.astype(X.dtype)), is_recovered
+        is_recovered &= _reduce_rows(np.maximum, X, counts) <= MAX_VALUE
+        return replace_data(
+            X, np.where(np.repeat(is_recovered, np.diff(X.indptr)), counts, X.data).astype(X.dtype)
+        ), is_recovered
+
+
+class CountRecovery(NamedTuple):
+    """A converter for `ChunkedMatrix` that returns each row as counts, whatever its transform.
+
+    Without ``inversions`` it guards a matrix whose inspected rows were all raw counts.
+    """
+
+    inversions: tuple[Inversion, ...] = ()
+    #: Whether rows of raw counts were seen beside the others, as after a concatenation.
+    is_mixed: bool = True
+    #: The stored columns that are genes; others, such as antibodies, are left unchanged.
+    columns: Array | None = None
+
+    def describe(self) -> str:
+        """Return the names of the transforms, for messages."""
+        names = " and ".join(dict.fromkeys(inversion.describe() for inversion in self.inversions))
+        return f"{names} in some cells" if names and self.is_mixed else names
+
+    def recover(self, X: CSR) -> tuple[CSR, Array]:
+        """Return the counts, and which rows are integer within rounding."""
+        is_recovered = find_integer_rows(X) if self.is_mixed else _find_raw_rows(X)
+        for inversion in self.inversions:
+            if is_recovered.all():
+                break
+            counts, is_inverted = inversion.recover(X[~is_recovered])
+            values = X.data.copy()
+            values[np.repeat(~is_recovered, np.diff(X.indptr))] = counts.data
+            X, is_recovered[~is_recovered] = replace_data(X, values), is_inverted
+        return X, is_recovered
 
     def __call__(self, chunk: CSR, rows: Array | range) -> CSR:
-        counts, is_recovered = self.recover(chunk)
-        if not is_recovered.all():
+        if not self.inversions and is_integer_valued(chunk.data):
+            return chunk
+        genes = chunk if self.columns is None else take_columns(chunk, np.sort(self.columns))
+        check_values(genes, rows)
+        recovery = self if self.inversions else find_count_recovery(genes) or self
+        counts, is_recovered = recovery.recover(genes)
+        if not is_recovered.all() and (self.inversions or is_log_transformed(genes[~is_recovered])):
             raise NotCountsError(
-                f"The values look like {self.describe()}, but row (cell) "
+                f"The values look like {self.describe() or 'counts'}, but row (cell) "
                 f"{rows[int(is_recovered.argmin())]} does not convert back to integers. Give the "
-                "raw counts."
+                f"raw counts."
             )
-        return counts
+        if self.columns is None:
+            return counts
+        values = chunk.data.copy()
+        values[np.isin(chunk.indices, self.columns)] = counts.data
+        return replace_data(chunk, values)
+
+
+def _reduce_rows(function: np.ufunc, X: CSR, values: Array) -> Array:
+    """Reduce the ``values`` of each row's entries; an empty row gives 0."""
+    result, is_nonempty = np.zeros(X.shape[0], values.dtype), np.diff(X.indptr) > 0
+    result[is_nonempty] = function.reduceat(values, X.indptr[:-1][is_nonempty])
+    return result
+
+
+def find_integer_rows(X: CSR) -> Array:
+    """Return which rows hold only integers."""
+    return ~_reduce_rows(np.logical_or, X, X.data != np.rint(X.data))
+
+
+def _find_raw_rows(X: CSR) -> Array:
+    lowest, highest = (_reduce_rows(function, X, X.data) for function in (np.minimum, np.maximum))
+    return np.asarray(
+        find_integer_rows(X)
+        & (lowest == 1)
+        & (highest >= _MIN_RAW_MAXIMUM)
+        & (np.diff(X.indptr) >= _MIN_RAW_VALUES)
+    )
 
 
 @compile_kernel(error_model="numpy")
@@ -118,31 +193,50 @@ def _estimate_rounding_errors(values: Array) -> list[float]:
     return [0]
 
 
-def find_count_recovery(X: CSR) -> CountRecovery | None:
-    """Return the recovery that makes every row of ``X`` integer, if one is needed and works.
-
-    Plain scaling is undone only for UMI counts, since TPM and scaled read counts are valid input.
-    """
-    is_integer = is_integer_valued(X.data)
-    if X.nnz == 0 or (is_integer and X.data.min() <= 1):
-        return None
-    for error in _estimate_rounding_errors(X.data):
-        for transform in (SCALING, *(() if is_integer else INVERSE_TRANSFORMS)):
-            for is_scaled in (False, True):
-                recovery = CountRecovery(transform, is_scaled, error, np.zeros(0, int))
-                # A few rows rule out most transforms cheaply.
-                if (transform == SCALING and not is_scaled) or not recovery.recover(X[:20])[
-                    1
-                ].all():
-                    continue
-                counts, is_recovered = recovery.recover(X)
-                # If every count were 1, the values would fit any transform.
-                if is_recovered.all() and counts.data.max() > 1:
-                    return recovery if transform != SCALING or is_umi_like(counts) else None
+def _find_inversion(X: CSR) -> Inversion | None:
+    """Return the inversion that makes every row of ``X`` integer."""
+    transforms = (SCALING, *(() if is_integer_valued(X.data) else INVERSE_TRANSFORMS))
+    for error, transform, is_scaled in product(
+        _estimate_rounding_errors(X.data), transforms, (False, True)
+    ):
+        inversion = Inversion(transform, is_scaled, error)
+        # A few rows rule out most transforms cheaply.
+        if (transform != SCALING or is_scaled) and inversion.recover(X[:20])[1].all():
+            counts, is_recovered = inversion.recover(X)
+            # If every count were 1, the values would fit any transform.
+            if is_recovered.all() and counts.data.max() > 1:
+                return inversion
     return None
+
+
+def find_count_recovery(X: CSR) -> CountRecovery | None:
+    """Return the recovery of the rows of ``X`` that need one, or ``None`` if it recovers none.
+
+    Samples that were concatenated may each have a transform of their own, or none. Plain scaling is
+    undone only for UMI counts, since TPM and scaled read counts are valid input.
+    """
+    if X.nnz == 0 or (X.data.min() <= 1 and is_integer_valued(X.data)):
+        return None
+    is_mixed = bool(_find_raw_rows(X).any())
+    remaining = X[~find_integer_rows(X)] if is_mixed else X
+    inversions = [inversion] if remaining.nnz and (inversion := _find_inversion(remaining)) else []
+    if not inversions:
+        while (
+            (sizes := np.diff(remaining.indptr)).max(initial=0) >= _MIN_EVIDENT_VALUES
+            and (inversion := _find_inversion(remaining[[sizes.argmax()]]))
+            and inversion not in inversions
+        ):
+            inversions.append(inversion)
+            remaining = remaining[~inversion.recover(remaining)[1]]
+    recovery = CountRecovery(tuple(inversions), is_mixed)
+    if all(inversion.transform == SCALING for inversion in inversions):
+        counts, is_recovered = recovery.recover(X)
+        return recovery if inversions and is_recovered.all() and is_umi_like(counts) else None
+    return recovery
 
 
 def is_transformed(X: CSR) -> bool:
     """Return whether the values are logarithms or square roots, recoverable or not."""
-    recovery = find_count_recovery(X)
-    return is_log_transformed(X) if recovery is None else recovery.transform != SCALING
+    if (recovery := find_count_recovery(X)) is None:
+        return is_log_transformed(X)
+    return any(inversion.transform != SCALING for inversion in recovery.inversions)

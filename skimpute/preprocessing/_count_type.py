@@ -30,6 +30,10 @@ _MAX_NORMALIZED_VARIATION = 0.02
 #: Counts have a variance of at least their mean, slightly less after ambient RNA is subtracted.
 _MIN_COUNT_FANO_FACTOR = 0.7
 _N_TOP_GENES = 10
+#: How far the variance of a standardised gene can be from 1 in a sample of the rows.
+_MAX_VARIANCE_ERROR = 0.25
+#: The largest fraction of the entries of a count matrix that can lie between 0 and 0.5.
+_MAX_SMALL_ENTRIES = 0.2
 #: Counts up to this are "low". Ones alone are too few in marker genes, which are off or high.
 _MAX_LOW_COUNT = 3
 #: UMI counts have a low-count ratio near 1, and 0.6 or more for marker genes. Amplification spreads
@@ -67,6 +71,24 @@ def is_log_transformed(X: CSR) -> bool:
         np.median(variance[top] / mean[top]) >= _MIN_COUNT_FANO_FACTOR and np.median(values) <= 2
     )
     return bool(is_small and not is_count_like)
+
+
+def is_standardized(X: CSR) -> bool:
+    """Return whether each gene was divided by its standard deviation, without centring."""
+    if X.shape[0] < _N_TOP_GENES or is_integer_valued(X.data):
+        return False
+    detected, _, variance = compute_gene_moments(X)
+    top = select_top_indices(detected, max(np.count_nonzero(detected) // 10, _N_TOP_GENES))
+    return bool(np.mean(np.abs(variance[top] - 1) < _MAX_VARIANCE_ERROR) > 0.9)
+
+
+def is_smoothed(X: CSR) -> bool:
+    """Return whether many entries of the detected genes are fractions of a molecule.
+
+    Counts, corrected or not, keep their zeros. A denoiser's expected counts do not.
+    """
+    n_entries = np.count_nonzero(np.diff(X.indptr)) * np.count_nonzero(X.getnnz(axis=0))
+    return bool(np.count_nonzero(X.data < 0.5) > _MAX_SMALL_ENTRIES * n_entries)
 
 
 def compute_low_count_ratio(X: CSR) -> float:

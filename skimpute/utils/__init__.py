@@ -91,6 +91,7 @@ from skimpute.utils.state import TYPE_KEY, State, from_state, map_children, regi
 from skimpute.utils.tags import CountsInputMixin, CountTags, get_count_tags
 from skimpute.utils.typing import CSR, Array, CellFeatures, Estimator, Matrix, Seed, Slot
 from skimpute.utils.validation import (
+    MAX_VALUE,
     NotCountsError,
     ParameterTypeError,
     check_counts,

@@ -26,6 +26,15 @@ from skimpute.utils.tags import get_count_tags
 from skimpute.utils.typing import Array, CellFeatures, Estimator, Matrix
 
 _N_CELLS, _N_GENES, _N_GROUPS = 90, 240, 3
+_CONTRACTS = {
+    "partitioner": "A partitioner gives each cell a group label.",
+    "detector": "A detector is fitted to a group of one or more cells, and returns their mask.",
+    "smoother": (
+        "A smoother is fitted to a group of one or more cells, and returns a reconstruction of the "
+        "same shape. For a decomposition, subclass BaseSmoother and apply inverse_transform."
+    ),
+    "candidate": "A candidate returns each cell's expected fraction of each gene.",
+}
 
 
 def _make_counts() -> tuple[Array, Array]:
@@ -42,16 +51,7 @@ def _make_counts() -> tuple[Array, Array]:
 
 def _fit_clone(component: Estimator, X: Matrix, **options: Any) -> Estimator:
     fitted = clone_with_seed(component, 0)
-    try:
-        returned = fitted.fit(X, None, **options)
-    except ValueError as error:
-        raise ValueError(
-            f"{type(component).__name__}.fit failed on {X.shape[0]} cell(s) of {X.shape[1]} "
-            f"genes: {error} "
-            "A detector or smoother is fitted to each group of cells, and a group can have one "
-            "cell."
-        ) from error
-    if returned is not fitted:
+    if fitted.fit(X, None, **options) is not fitted:
         raise ValueError(f"{type(component).__name__}.fit must end with `return self`.")
     return fitted
 
@@ -189,6 +189,10 @@ def check_component(component: Estimator, role: str) -> None:
         raise ValueError(f"role={role!r} is not valid: choose from {list(checks)}.")
     try:
         checks[role]()
+    except ValueError as error:
+        raise ValueError(
+            f"{type(component).__name__} is not a valid {role}: {error} {_CONTRACTS[role]}"
+        ) from error
     finally:
         if not all(map(np.array_equal, (counts, logs), originals)):
             raise ValueError(

@@ -1,17 +1,20 @@
 """``batch_key`` in ``skimpute.impute``."""
 
+import json
+
 import anndata
 import numpy as np
 import pytest
 import scipy.sparse as sp
 from sklearn.base import clone
+from sklearn.cluster import KMeans
 
 from skimpute import CPARIImputer, TsImputer, impute
 from skimpute._anndata._batch_keys import is_batch_name
 from skimpute.datasets import make_counts
 from skimpute.imputers import METHODS
 from tests.helpers import assert_close, get_reference_path, make_small_adata, make_small_counts
-from tests.measures import compute_fractions
+from tests.measures import compute_fractions, compute_retained_effects
 
 
 def get_batch_key(adata):
@@ -29,6 +32,10 @@ def get_batch_key(adata):
         "Treatment Group",
         "stim",
         "time_point",
+        "perturbations",
+        "sgRNA",
+        "diagnosis",
+        "hash.ID",
     ],
 )
 def test_sample_and_condition_names_are_recognized(name):
@@ -60,6 +67,39 @@ def test_auto_skips_unusable_columns_and_reports_its_choice(caplog):
     assert get_batch_key(adata) == "batch,condition"
     assert "'condition' (2 values)" in caplog.text
     assert impute(adata, batch_key=None, copy=True).uns["imputed"]["batch_key"] == ""
+
+
+def test_auto_decides_from_the_data_and_records_why():
+    adata, rng = make_small_adata(600), np.random.default_rng(0)
+    adata.obs["xyz"], adata.obs["age"] = rng.choice(list("pqr"), 600), rng.uniform(20, 80, 600)
+    adata.obs["cohort_code"], adata.obs["score"] = (
+        adata.obs["batch"].map({"a": 1.5, "b": 2.5}),
+        rng.random(600),
+    )
+    first = impute(adata, copy=True)
+    assert set(first.uns["imputed"]["batch_key"].split(",")) == {"batch", "age", "xyz"}
+    assert "predict" in json.loads(first.uns["imputed"]["batch_key_skipped"])["type"]
+    first.obs["abc"] = KMeans(8, random_state=0).fit_predict(first.obsm["X_imputed"]).astype(str)
+    np.testing.assert_array_equal(
+        impute(first, copy=True).layers["imputed"], first.layers["imputed"]
+    )
+
+
+def test_velocyto_names_give_the_samples():
+    adata, rng = make_small_adata(), np.random.default_rng(0)
+    del adata.obs["batch"]
+    adata.obs_names = [f"run{i % 2}:{''.join(rng.choice(list('ACGT'), 16))}x" for i in range(150)]
+    assert get_batch_key(adata) == "barcode suffix"
+
+
+@pytest.mark.slow
+def test_knockouts_of_a_real_screen_are_kept_without_options():
+    adata = anndata.read_h5ad(get_reference_path("data", "papalexi_crispr.h5ad"))
+    targets = adata.obs["label"].to_numpy(str)
+    adata.obs = adata.obs[[]].assign(gene=targets)
+    impute(adata)
+    raw, kept = compute_retained_effects(adata.X, adata.layers["imputed"], targets, "non-targeting")
+    assert raw @ kept / (raw @ raw) > 0.9
 
 
 def test_auto_falls_back_on_barcode_suffixes():

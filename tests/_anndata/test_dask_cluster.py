@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster, WorkerPlugin
 from sklearn.model_selection import GridSearchCV
 
 from skimpute import IDWSmoother, StackingDenoiser, TsImputer, impute
-from skimpute._anndata import _dask_writer, fit_estimator
+from skimpute._anndata import _dask_writer, plan_fit
 from skimpute.cli import main
 from skimpute.imputers import METHODS
 from skimpute.metrics import molecule_scorer
@@ -145,9 +145,9 @@ def test_lost_cluster_ends_the_run_with_one_line(adata, run, monkeypatch, lost):
             cluster.sync(
                 cluster.scheduler.close if lost == "scheduler" else cluster.workers[0].close
             )
-            return fit_estimator(*arguments)
+            return plan_fit(*arguments)
 
-        monkeypatch.setattr(_impute, "fit_estimator", fit_after_loss)
+        monkeypatch.setattr(_impute, "plan_fit", fit_after_loss)
         result = run(f"impute in.zarr -o out.zarr --quiet --scheduler {cluster.scheduler_address}")
     assert result.status == 1
     assert "lost its scheduler or its workers" in result.err.splitlines()[-1]

@@ -13,7 +13,7 @@ from skimpute import StackingDenoiser, fit, impute, read
 from skimpute.imputers import METHODS
 from skimpute.metrics import append_null_genes, molecule_gain
 from skimpute.model_selection import split_molecules
-from tests.helpers import assert_close, make_small_adata, to_array
+from tests.helpers import assert_close, make_small_adata, make_small_counts, to_array
 
 ADATA = make_small_adata(700)
 del ADATA.obs["batch"]
@@ -32,22 +32,57 @@ def apply_model(adata, method="stacking", **options):
 
 
 @parametrize_methods
-def test_model_is_applied_without_refitting(method, monkeypatch):
+def test_frozen_model_is_applied_unchanged(method, monkeypatch):
     model = get_model(method)
     monkeypatch.setattr(type(model), "_fit_sample", lambda *_: pytest.fail("refitted"))
-    result = apply_model(NEW, method)
-    rows = ~result.obs["imputed_outlier"].to_numpy()
-    assert rows.mean() > 0.9
-    # The sample is a new batch, so the few genes that deviate by chance get factors of their own.
-    is_close = np.isclose(
-        to_array(result.layers["imputed"])[rows],
-        to_array(model.transform(NEW.to_df()))[rows],
-        rtol=0.03,
-    )
-    assert is_close.all(axis=0).mean() > 0.95
     assert_close(
-        impute(NEW, FrozenEstimator(model), copy=True).layers["imputed"], result.layers["imputed"]
+        impute(NEW, FrozenEstimator(model), copy=True).layers["imputed"],
+        model.transform(NEW.to_df()),
     )
+
+
+def measure_gain(sample, **options):
+    kept, held = split_molecules(sample.X, random_state=0)
+    result = impute(anndata.AnnData(kept, var=sample.var), copy=True, **options)
+    return molecule_gain(kept, held, result.layers["imputed"]), result
+
+
+@pytest.mark.filterwarnings("ignore:No gain")
+@pytest.mark.parametrize("n_cells", [1, 5, 20, 150])
+def test_similar_sample_gains_as_much_as_from_the_frozen_model(n_cells):
+    gain, result = measure_gain(NEW[:n_cells], model=get_model())
+    assert gain > 0.9 * measure_gain(NEW[:n_cells], imputer=FrozenEstimator(get_model()))[0] > 0
+    assert not result.obs["imputed_outlier"].any()
+    assert result.obs["imputed_reference_weight"].mean() > 0.5
+
+
+def test_unrelated_sample_is_flagged_and_as_good_as_its_own_fit():
+    other = anndata.AnnData(make_small_counts(300, seed=5)[0], var=NEW.var)
+    gain, result = measure_gain(
+        other, model=fit(REFERENCE, StackingDenoiser(target_sum=100.0)), extra_layers=["std"]
+    )
+    own_gain, own = measure_gain(other)
+    assert gain > 0.98 * own_gain
+    assert result.obs["imputed_outlier"].mean() > 0.9
+    assert result.uns["imputed"]["gain_without_reference"] == own.uns["imputed"]["gain"]
+    np.testing.assert_allclose(result.layers["imputed"].sum(axis=1), 100, rtol=1e-3)
+    assert (result.layers["imputed_std"].sum(axis=1) > 0).all()
+
+
+@parametrize_methods
+def test_flags_do_not_depend_on_the_order_of_the_rows(method):
+    model = fit(REFERENCE[REFERENCE.obs["type"] != "0"], method)
+    forward, backward = (
+        impute(sample, model=model, copy=True).obs["imputed_outlier"] for sample in (NEW, NEW[::-1])
+    )
+    assert forward.equals(backward[::-1])
+
+
+def test_row_numbers_do_not_identify_genes():
+    reference, sample = REFERENCE.copy(), NEW[:, ::-1].copy()
+    reference.var_names = sample.var_names = np.arange(240).astype(str)
+    actual = impute(sample, FrozenEstimator(fit(reference)), copy=True).layers["imputed"]
+    assert_close(actual[:, ::-1], get_model().transform(NEW.to_df()))
 
 
 def test_fitted_imputer_is_cloned_with_a_warning():
@@ -57,7 +92,7 @@ def test_fitted_imputer_is_cloned_with_a_warning():
 
 
 @parametrize_methods
-def test_genes_are_matched_by_id_in_any_order_and_unknown_genes_pass_through(method):
+def test_genes_are_matched_by_id_in_any_order(method):
     order = np.random.default_rng(0).permutation(290)
     names = np.array(
         [*(f"{name}.7" for name in NEW.var["gene_ids"]), *(f"new{j}" for j in range(50))]
@@ -69,8 +104,10 @@ def test_genes_are_matched_by_id_in_any_order_and_unknown_genes_pass_through(met
         extra_layers=["log1p"],
     )
     imputed = to_array(result.layers["imputed"])[:, np.argsort(order)]
-    assert_close(imputed[:, :240], apply_model(NEW, method).layers["imputed"])
-    assert_close(imputed[:, 240:], counts[:, 240:])
+    expected = to_array(apply_model(NEW, method).layers["imputed"])
+    assert np.corrcoef(imputed[:, :240].ravel(), expected.ravel())[0, 1] > 0.995
+    # The denoiser takes the genes that the reference lacks from the sample's own fit.
+    assert (imputed[:, 240:] != counts[:, 240:].toarray()).any() == (method == "stacking")
     np.testing.assert_allclose(
         np.expm1(to_array(result.layers["imputed_log1p"])).sum(axis=1), 1e4, rtol=0.03
     )
@@ -98,14 +135,15 @@ def test_too_little_overlap_gives_counts_and_examples():
 
 
 @parametrize_methods
-def test_new_cell_type_is_flagged_and_left_as_observed(method):
+def test_new_cell_type_is_flagged(method):
     model = fit(REFERENCE[REFERENCE.obs["type"] != "0"], method)
     result = impute(NEW, model=model, copy=True)
     is_new = (NEW.obs["type"] == "0").to_numpy()
     is_flagged = result.obs["imputed_outlier"].to_numpy()
     assert is_flagged[is_new].mean() > 0.9
     assert is_flagged[~is_new].mean() < 0.05
-    assert_close(result.layers["imputed"][is_flagged], NEW.X[is_flagged])
+    is_changed = to_array(result.layers["imputed"][is_flagged]) != to_array(NEW.X[is_flagged])
+    assert is_changed.any() == (method == "stacking")
 
 
 def test_new_sample_keeps_its_own_levels():

@@ -21,10 +21,17 @@ import scipy.sparse as sp
 
 import skimpute
 from skimpute.datasets import make_counts
-from skimpute.imputers import METHODS, BaseCountTransformer, _base
+from skimpute.imputers import METHODS, FittedModel
+from skimpute.imputers._imputer_model import ImputerModel
+from skimpute.imputers.stacking._uncertainty import PosteriorModel
 from skimpute.io._store import append_chunk
 from skimpute.utils import compile_kernel
 from tests.helpers import assert_close, get_reference_path, list_files, to_array
+
+
+def use_small_chunks(monkeypatch):
+    for model_class in (FittedModel, PosteriorModel, ImputerModel):
+        monkeypatch.setattr(model_class, "chunk_size", 32)
 
 
 @pytest.fixture
@@ -48,7 +55,7 @@ def test_streamed_equals_in_memory_and_the_rest_is_kept(
     adata, run, method, source, target, monkeypatch
 ):
     expected = skimpute.impute(adata, METHODS[method](max_cells=100, random_state=3), copy=True)
-    monkeypatch.setattr(_base, "_CHUNK_ENTRIES", 1)
+    use_small_chunks(monkeypatch)
     adata.write_zarr("in.zarr")
     result = run(
         f"impute in.{source} -o out.{target} --method {method} --seed 3 --set max_cells=100"
@@ -75,7 +82,7 @@ def test_streamed_equals_in_memory_and_the_rest_is_kept(
 @pytest.mark.parametrize("target", ["directory", "out.csv", "out.tsv.gz"])
 @pytest.mark.slow
 def test_outputs_for_seurat(adata, run, method, target, monkeypatch):
-    monkeypatch.setattr(_base, "_CHUNK_ENTRIES", 1)
+    use_small_chunks(monkeypatch)
     result = run(f"impute in.h5ad -o {target} --method {method} --quiet")
     assert (result.status, result.out, result.err) == (0, "", "")
     expected = skimpute.impute(adata, method, copy=True).to_df("imputed")
@@ -187,7 +194,7 @@ def test_failure_in_mid_write_leaves_the_earlier_output(
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
     run(f"impute in.h5ad -o {target}")
-    before, transform_chunk, calls = read_files(), BaseCountTransformer._transform_chunk, []
+    before, transform_chunk, calls = read_files(), FittedModel.transform_chunk, []
 
     def raise_disk_error(*arguments):
         calls.append(1)
@@ -197,8 +204,8 @@ def test_failure_in_mid_write_leaves_the_earlier_output(
             os.kill(os.getpid(), getattr(signal, failure))
         return transform_chunk(*arguments)
 
-    monkeypatch.setattr(_base, "_CHUNK_ENTRIES", 1)
-    monkeypatch.setattr(BaseCountTransformer, "_transform_chunk", raise_disk_error)
+    use_small_chunks(monkeypatch)
+    monkeypatch.setattr(FittedModel, "transform_chunk", raise_disk_error)
     result = run(f"impute in.h5ad -o {target} --seed 1 --force --quiet --jobs 1")
     assert result.status == (1 if failure == "disk" else 130)
     assert "nothing was written" in result.err
@@ -248,7 +255,7 @@ def test_append_passes_two_billion_stored_values(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "target", ["skimpute.io._open.open_backed", "skimpute.cli._impute.fit_estimator"]
+    "target", ["skimpute.io._open.open_backed", "skimpute.cli._impute.plan_fit"]
 )
 def test_internal_type_error_is_reported_as_a_bug(adata, run, monkeypatch, target):
     monkeypatch.setattr(target, lambda *_: len(5))
@@ -311,7 +318,7 @@ def test_extra_layers_and_batches_are_streamed(adata, run, monkeypatch):
     expected = skimpute.impute(
         adata, batch_key=["batch", "treatment"], extra_layers=["std", "sample", "log1p"], copy=True
     )
-    monkeypatch.setattr(_base, "_CHUNK_ENTRIES", 1)
+    use_small_chunks(monkeypatch)
     assert (
         run(
             "impute in.h5ad -o out.zarr --batch-key batch,treatment --extra-layers std,sample,log1p"

@@ -1,5 +1,8 @@
 """Each component's formulas, against an independent computation."""
 
+import signal
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,8 @@ from scipy.optimize import minimize
 from scipy.spatial.distance import cdist, squareform
 from scipy.stats import nbinom
 from sklearn.base import clone
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, get_scorer
+from skorch.callbacks import Callback, EpochScoring
 
 from skimpute import (
     BlockAutoencoder,
@@ -160,13 +164,39 @@ def test_torch_global_state_is_restored():
     assert torch.get_num_threads() == threads
 
 
-def test_ctrl_c_raises(monkeypatch):
-    def raise_interrupt(*_):
-        raise KeyboardInterrupt
+class InterruptOnce(Callback):
+    def on_epoch_end(self, net, **_):
+        if len(net.history) == 2:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    monkeypatch.setattr(_network.WeightedSquaredError, "forward", raise_interrupt)
+
+def test_ctrl_c_raises():
     with pytest.raises(KeyboardInterrupt):
-        BlockAutoencoder().fit(LOGS)
+        BlockAutoencoder(max_epochs=10**4, patience=None, callbacks=[InterruptOnce()]).fit(LOGS)
+
+
+def test_epoch_scoring_sees_predictions_and_targets():
+    scores = []
+
+    def compute_r2(net, X, y):
+        scores.append(get_scorer("r2")(net, X, y))
+        return scores[-1]
+
+    callbacks = [EpochScoring("r2"), EpochScoring(compute_r2, on_train=True)]
+    BlockAutoencoder(max_epochs=8, callbacks=callbacks, random_state=0).fit(LOGS)
+    assert scores[-1] > scores[0]
+
+
+def test_fitted_module_can_be_trained_further():
+    first = BlockAutoencoder(module=Bottleneck, max_epochs=5, random_state=0).fit(LOGS)
+    second = BlockAutoencoder(module=first.module_, max_epochs=5, random_state=0).fit(LOGS)
+    assert second.loss_curve_[0] < first.loss_curve_[0]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_seed_fixes_dropout_on_a_gpu():
+    smoother = BlockAutoencoder(module=Bottleneck, max_epochs=5, device="cuda", random_state=0)
+    assert smoother.fit(LOGS).loss_curve_ == smoother.fit(LOGS).loss_curve_
 
 
 def test_tiny_block_gets_its_gene_means():

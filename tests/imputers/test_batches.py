@@ -1,9 +1,13 @@
 """Batch factors: real differences are kept, and none is invented."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from sklearn import config_context
+from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
@@ -75,11 +79,72 @@ def test_gene_absent_from_a_batch_stays_absent():
     assert (denoised[~IS_TREATED].mean(axis=0) <= 0.02 * denoised[IS_TREATED].mean(axis=0)).all()
 
 
-def test_sample_covers_every_batch():
-    batch = np.minimum(np.arange(900) // 2, 20)
-    estimator = StackingDenoiser(max_cells=100, random_state=0).fit(X, batch=batch)
-    assert len(set(estimator.sample_indices_)) == 100
-    assert set(batch[estimator.sample_indices_]) == set(batch)
+def test_batch_outside_the_sample_keeps_its_effect():
+    is_rare = np.arange(900) < 20
+    counts = append_null_genes(X, 30, min_mean=1, fold_change=1 + 5 * is_rare, random_state=0)
+    denoised = StackingDenoiser(max_cells=100, random_state=0).fit_transform(counts, batch=is_rare)
+    raw, kept = (
+        compute_log2_fold_change(values, is_rare, ~is_rare) for values in (counts, denoised)
+    )
+    assert kept == pytest.approx(raw, rel=0.15)
+
+
+def test_effect_in_one_cell_type_is_kept_beside_many_donors():
+    donors, in_type = np.random.default_rng(1).integers(60, size=900), GROUPS == 0
+    is_treated = donors % 2 == 0
+    counts = append_null_genes(
+        X, 30, min_mean=0.5, fold_change=1 - 0.75 * (is_treated & in_type), random_state=0
+    )
+    denoised = StackingDenoiser(random_state=0).fit_transform(
+        counts, batch=np.column_stack([donors, is_treated])
+    )
+    for rows, tolerance in ((in_type, 0.3), (~in_type, 0.1)):
+        raw, kept = (
+            compute_log2_fold_change(values, is_treated & rows, ~is_treated & rows)
+            for values in (counts, denoised)
+        )
+        assert kept == pytest.approx(raw, abs=tolerance)
+
+
+def test_numeric_covariate_is_kept_for_values_that_fit_did_not_see():
+    age = np.random.default_rng(1).uniform(20, 80, 900)
+    counts = append_null_genes(
+        X, 30, min_mean=0.5, fold_change=2 ** ((age - 50) / 30), random_state=0
+    )
+    denoised = (
+        StackingDenoiser(random_state=0).fit(counts, batch=age).transform(counts, batch=age + 0.001)
+    )
+    raw, kept = (
+        compute_log2_fold_change(values, age > 50, age <= 50) for values in (counts, denoised)
+    )
+    assert kept == pytest.approx(raw, rel=0.15)
+
+
+@pytest.mark.parametrize("n_levels", [90, 300])
+def test_small_random_levels_and_single_cells_make_no_factor(n_levels):
+    counts = to_array(append_null_genes(X, 30, min_mean=0.01, random_state=0))
+    counts[np.arange(30), np.arange(-30, 0)] += counts[:, -30:].sum(axis=0)
+    batch = np.random.default_rng(1).integers(n_levels, size=(900, 3))
+    plain, batched = (
+        StackingDenoiser(random_state=0).fit_transform(counts, batch=labels)[30:] + 1e-4
+        for labels in (None, batch)
+    )
+    assert np.abs(np.log(batched / plain)).max() < np.log(1.5)
+
+
+def test_memory_for_the_batches_is_checked_before_the_fit(monkeypatch):
+    monkeypatch.setattr(StackingDenoiser, "_fit_sample", lambda *_: pytest.fail("fitted"))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    with pytest.raises(MemoryError, match="batch"):
+        StackingDenoiser().fit(X, batch=np.arange(900) % 200)
+
+
+def test_frozen_estimator_receives_batch_through_routing():
+    denoiser = StackingDenoiser(random_state=0).fit(SHIFTED, batch=IS_TREATED)
+    with config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(FrozenEstimator(denoiser), "passthrough")
+        actual = pipeline.fit(SHIFTED, batch=IS_TREATED).transform(SHIFTED, batch=IS_TREATED)
+    assert_close(actual, denoiser.transform(SHIFTED, batch=IS_TREATED))
 
 
 @pytest.mark.filterwarnings("error:.*was fitted with batch")

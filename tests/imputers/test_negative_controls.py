@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from scipy.stats import chi2
-from skimpute.imputers.stacking._evidence import compute_score_pvalues
 
 from skimpute import NoGainWarning, StackingDenoiser
 from skimpute.datasets import make_counts
+from skimpute.imputers.stacking._score_test import compute_score_pvalues
 from skimpute.metrics import append_null_genes, null_gene_rate, off_target_level
 from skimpute.model_selection import split_molecules
 from skimpute.utils import to_csr

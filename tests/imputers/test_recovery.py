@@ -27,10 +27,11 @@ def test_tsimpute_simulation(mid, per_gene, seed):
 
 
 @pytest.mark.parametrize(
-    ("rate", "per_gene", "per_cell"), [(0.3, 0.70, 0.95), (0.5, 0.54, 0.88), (0.8, 0.27, 0.65)]
+    ("rate", "per_gene", "per_cell", "n_blocks"),
+    [(0.3, 0.70, 0.95, 3), (0.5, 0.54, 0.88, 3), (0.8, 0.27, 0.65, 1)],
 )
 @pytest.mark.slow
-def test_cpari_simulation(rate, per_gene, per_cell):
+def test_cpari_simulation(rate, per_gene, per_cell, n_blocks):
     f1 = []
     for seed in SEEDS:
         X, truth, groups = make_counts(
@@ -41,7 +42,13 @@ def test_cpari_simulation(rate, per_gene, per_cell):
         assert gene_correlation(truth, imputed) >= per_gene
         assert cell_correlation(truth, imputed) >= per_cell
         assert imputer.dropout_rates_[0] == pytest.approx(rate, abs=0.03)
-        assert rate > 0.3 or adjusted_rand_score(groups, imputer.labels_) >= 0.9
+        print(
+            "BLOCKS",
+            rate,
+            np.bincount(imputer.labels_),
+            adjusted_rand_score(groups, imputer.labels_),
+        )
+        assert adjusted_rand_score(groups * (n_blocks > 1), imputer.labels_) >= 0.9
         f1.append(dropout_f1(truth, X, imputed))
     assert np.mean(f1) >= 0.82
 

@@ -9,6 +9,8 @@ from scipy.stats import poisson
 from sklearn.preprocessing import FunctionTransformer
 
 from skimpute import BlockAutoencoder, StackingDenoiser
+from skimpute.base import BaseCandidate
+from skimpute.components.candidates import PoissonLowRank
 from skimpute.datasets import make_counts
 from skimpute.imputers.stacking._dispersion import SHAPES, compute_log_likelihood
 from skimpute.imputers.stacking._mixing import fit_weights
@@ -65,11 +67,33 @@ def test_new_cells_gain_nearly_as_much_as_fitted_ones():
     assert outside >= 0.9 * inside
 
 
-def test_cell_is_not_its_own_neighbour_nor_its_duplicates():
-    part = StackingDenoiser(random_state=0).fit(sp.vstack([X, X]))._model.parts[0]
-    neighbors = part.state_model.build_cell_features(to_csr(X[:, part.genes])).neighbors
-    assert (neighbors >= 0).all()
+class NearestCell(BaseCandidate):
+    n_neighbors = 3
+
+    def learn(self, cells, weight, genes):
+        self.fractions_ = to_array(cells.counts)[:, genes] / cells.totals[:, None]
+        return self
+
+    def shares(self, cells):
+        return self.fractions_[cells.neighbors].mean(axis=1)
+
+
+def test_cell_is_not_its_own_neighbour():
+    denoiser = StackingDenoiser(candidates={"nearest": NearestCell()}, random_state=0)
+    tissue = denoiser.fit(sp.vstack([X, X])).model_.tissues[0]
+    neighbors = tissue.state_model.build_cell_features(to_csr(X[:, tissue.genes])).neighbors
+    assert neighbors.shape == (400, 3)
     assert (neighbors % 400 != np.arange(400)[:, None]).all()
+
+
+def test_learn_of_a_subclass_is_called():
+    class Counted(PoissonLowRank):
+        def learn(self, cells, weight, genes):
+            self.n_calls_ = getattr(self, "n_calls_", 0) + 1
+            return super().learn(cells, weight, genes)
+
+    denoiser = StackingDenoiser(candidates={"first": PoissonLowRank(), "own": Counted()}).fit(X)
+    assert denoiser.candidates_["own"].n_calls_ == 2
 
 
 @pytest.mark.parametrize("seed", SEEDS)

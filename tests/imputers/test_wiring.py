@@ -144,7 +144,7 @@ def test_relative_imputation_follows_the_most_correlated_other_cells():
     np.testing.assert_array_equal(source == imputer.ABSOLUTE, absolute != to_array(X))
     np.testing.assert_array_equal(source > 0, to_array(imputer.filled_mask(X)))
 
-    correlations = np.corrcoef(imputer._correlated.points)
+    correlations = np.corrcoef(imputer.model_.stages.correlated.points)
     np.fill_diagonal(correlations, -np.inf)
     nearby = (absolute[np.argsort(-correlations, axis=1)[:, :4]] > 0).any(axis=1)
     np.testing.assert_array_equal(source == imputer.RELATIVE, nearby & (absolute == 0))

@@ -1,7 +1,9 @@
 """Model files."""
 
+import io
 import json
-import pickle
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -9,12 +11,32 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from sklearn import config_context
+from sklearn.frozen import FrozenEstimator
 from sklearn.preprocessing import FunctionTransformer
 
-from skimpute import IDWSmoother, TsImputer, fit, impute, load_model, save_model
+from skimpute import (
+    BlockAutoencoder,
+    IDWSmoother,
+    StackingDenoiser,
+    TsImputer,
+    fit,
+    impute,
+    load_model,
+    save_model,
+)
 from skimpute.imputers import METHODS
-from skimpute.io._model_file import MODEL_FORMAT_VERSION
-from tests.helpers import assert_close, make_small_adata, make_small_counts, to_array
+from skimpute.io.models._file import MODEL_FORMAT_VERSION
+from tests.helpers import (
+    IMPUTER_CLASSES,
+    assert_close,
+    get_reference_path,
+    make_continuous_counts,
+    make_small_adata,
+    make_small_counts,
+    to_array,
+)
 
 FIXTURES = Path(__file__).with_name("models")
 
@@ -29,9 +51,86 @@ def test_released_formats_reproduce_their_output(path):
     stored, model = np.load(path.with_suffix(".npz")), load_model(path)
     frame = pd.DataFrame(stored["counts"], columns=model.feature_names_in_)
     assert_close(model.transform(frame, batch=stored["batch"]), stored["transformed"])
+    with pytest.warns(UserWarning, match="none is given now"):
+        expected = model.transform(frame)
+    reordered = anndata.AnnData(frame.iloc[:, ::-1])
     assert_close(
-        impute(anndata.AnnData(frame), model=model, copy=True).layers["imputed"], stored["imputed"]
+        impute(reordered, FrozenEstimator(model), copy=True).layers["imputed"][:, ::-1], expected
     )
+
+
+@pytest.mark.slow
+def test_stored_samples_of_format_1_reproduce_their_output(tmp_path):
+    paths = sorted(get_reference_path("stored", "models_v1").glob("*.skimpute"))
+    assert len(paths) >= 6
+    for path in paths:
+        stored, model = np.load(path.with_suffix(".npz")), load_model(path)
+        save_model(model, tmp_path / path.name, include_training_data=True)
+        for loaded in (model, load_model(tmp_path / path.name)):
+            actual = loaded.transform(stored["X"], batch=stored.get("batch"))
+            np.testing.assert_allclose(to_array(actual), stored["expected"], atol=1e-4)
+
+
+def test_default_file_has_no_cell_and_no_batch_label(tmp_path):
+    X, path = make_continuous_counts()[:577], tmp_path / "a.skimpute"
+    denoiser = StackingDenoiser(random_state=0).fit(
+        X, batch=np.resize(["patient-x", "patient-y"], 577)
+    )
+    save_model(denoiser, path)
+    with zipfile.ZipFile(path) as archive:
+        assert archive.namelist() == ["metadata.json", "arrays.npz"]
+        assert b"patient" not in archive.read("metadata.json")
+        arrays = dict(np.load(io.BytesIO(archive.read("arrays.npz"))))
+    assert all(
+        array.dtype.kind in "biuf" and not {577, 578} & set(array.shape)
+        for array in arrays.values()
+    )
+    assert_close(load_model(path).transform(X), denoiser.transform(X))
+
+
+@pytest.mark.parametrize("estimator_class", IMPUTER_CLASSES)
+def test_imputer_is_saved_only_with_its_training_data(estimator_class, tmp_path):
+    imputer, path = estimator_class().fit(make_small_counts()[0]), tmp_path / "a.skimpute"
+    with pytest.raises(ValueError, match=r"would reveal.*include_training_data=True"):
+        save_model(imputer, path)
+    assert not list(tmp_path.iterdir())
+    save_model(imputer, path, include_training_data=True)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("genes", [pd.Index(["g1", "g2"]), pd.Series(["g1", "g2"]), range(1, 3)])
+def test_ordinary_parameters_need_no_trust(genes, tmp_path):
+    frame = pd.DataFrame(to_array(make_small_counts()[0])).add_prefix("g")
+    denoiser = StackingDenoiser(
+        genes, candidates={"network": BlockAutoencoder(max_epochs=2, device=torch.device("cpu"))}
+    )
+    with config_context(enable_metadata_routing=True):
+        denoiser.set_fit_request(batch=False)
+    save_model(denoiser.fit(frame), tmp_path / "a.skimpute", include_training_data=True)
+    assert_close(load_model(tmp_path / "a.skimpute").transform(frame), denoiser.transform(frame))
+
+
+@pytest.mark.slow
+def test_loading_a_denoiser_imports_neither_torch_nor_skops():
+    code = f"import sys, skimpute; skimpute.load_model({str(FIXTURES / 'v2_stacking.skimpute')!r})"
+    subprocess.run(
+        [sys.executable, "-c", f"{code}; assert not {{'torch', 'skops'}} & set(sys.modules)"],
+        check=True,
+    )
+
+
+def test_array_of_another_shape_is_rejected(tmp_path):
+    with zipfile.ZipFile(FIXTURES / "v2_stacking.skimpute") as archive:
+        manifest, arrays = (
+            archive.read("metadata.json"),
+            dict(np.load(io.BytesIO(archive.read("arrays.npz")))),
+        )
+    np.savez(buffer := io.BytesIO(), **arrays | {"3": arrays["3"][1:]})
+    with zipfile.ZipFile(tmp_path / "a.skimpute", "w") as archive:
+        archive.writestr("metadata.json", manifest)
+        archive.writestr("arrays.npz", buffer.getvalue())
+    with pytest.raises(ValueError, match=r"damaged.*shape"):
+        load_model(tmp_path / "a.skimpute")
 
 
 def test_each_method_has_a_fixture_of_the_current_format():
@@ -44,7 +143,7 @@ def test_each_method_has_a_fixture_of_the_current_format():
 def test_round_trip_is_exact(method, tmp_path):
     adata = make_small_adata()
     model = fit(adata, method)
-    save_model(model, tmp_path / "a.skimpute")
+    save_model(model, tmp_path / "a.skimpute", include_training_data=True)
     loaded = load_model(tmp_path / "a.skimpute")
     assert loaded.get_params() == model.get_params()
     np.testing.assert_array_equal(
@@ -54,7 +153,9 @@ def test_round_trip_is_exact(method, tmp_path):
 
 def test_own_component_must_be_trusted(tmp_path):
     save_model(
-        TsImputer(smoother=OwnSmoother()).fit(make_small_counts()[0]), tmp_path / "a.skimpute"
+        TsImputer(smoother=OwnSmoother()).fit(make_small_counts()[0]),
+        tmp_path / "a.skimpute",
+        include_training_data=True,
     )
     with pytest.raises(ValueError, match=r"OwnSmoother.*trusted="):
         load_model(tmp_path / "a.skimpute")
@@ -68,9 +169,9 @@ def test_truncated_and_later_files_are_rejected(tmp_path):
         load_model(path)
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr(
-            "metadata.json", json.dumps({"format": "skimpute model", "format_version": 2})
+            "metadata.json", json.dumps({"format": "skimpute model", "format_version": 3})
         )
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         load_model(path)
 
 
@@ -81,18 +182,13 @@ def test_failed_save_leaves_existing_files(tmp_path):
         save_model(TsImputer().fit(X), other)
     path.write_text("earlier")
     with pytest.raises(ValueError, match="cannot store"):
-        save_model(TsImputer(smoother=FunctionTransformer(lambda X: X)).fit(X), path)
+        save_model(
+            TsImputer(smoother=FunctionTransformer(lambda X: X)).fit(X),
+            path,
+            include_training_data=True,
+        )
     assert (other.read_text(), path.read_text(), len(list(tmp_path.iterdir()))) == (
         "mine",
         "earlier",
         2,
     )
-
-
-def test_stored_profiles_have_the_outlier_threshold_and_no_cells():
-    profiles = TsImputer(random_state=0).fit(make_small_counts()[0])._profiles
-    payload = pickle.dumps(profiles)
-    assert b"csr_matrix" not in payload
-    quartile, threshold = pickle.loads(payload).get_novelty_percentiles()
-    assert (quartile, threshold) == profiles.get_novelty_percentiles()
-    assert 0 <= quartile <= threshold

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+from pathlib import Path
 
 import anndata
 import h5py
@@ -83,6 +84,25 @@ LAYOUTS = {
     | make_10x("outs/count/raw_feature_bc_matrix/", 2 * X),
     "multi": make_10x("outs/per_sample_outs/s1/count/sample_filtered_feature_bc_matrix/")
     | make_10x("outs/multi/count/raw_feature_bc_matrix/", 2 * X),
+    "flex": make_10x("outs/per_sample_outs/s1/count/sample_filtered_feature_bc_matrix/")
+    | {
+        "outs/per_sample_outs/s1/count/sample_raw_probe_bc_matrix.h5": [],
+        "outs/multi/count/raw_probe_bc_matrix.h5": [],
+    },
+    "parse with all-sample": make_10x("all-sample/DGE_filtered/")
+    | make_10x("s1/DGE_filtered/")
+    | make_10x("all-sample/DGE_unfiltered/", 2 * X),
+    "kallisto nac": {
+        f"counts_unfiltered/cells_x_genes.{suffix}": content
+        for suffix, content in {
+            "mature.mtx": X - X.sign(),
+            "nascent.mtx": X.sign() - (X > 3),
+            "ambiguous.mtx": 1 * (X > 3),
+            "cell.mtx": 5 * X,
+            "barcodes.txt": CELLS,
+            "genes.txt": GENES,
+        }.items()
+    },
     "long prefix": make_10x("GSM1_filtered_feature_bc_matrix_"),
     "capitals": {name.upper(): content for name, content in make_10x().items()},
     "macOS": make_10x() | {"._matrix.mtx.gz": ["junk"], "._barcodes.tsv.gz": ["junk"]},
@@ -112,6 +132,52 @@ def test_several_samples_are_listed_and_each_gets_its_own_names(tmp_path):
     (tmp_path / "GSM1_barcodes.tsv.gz").unlink()
     with pytest.raises(ValueError, match="no barcodes"):
         read(tmp_path / "GSM1_matrix.mtx.gz")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "rescue/",
+        "mature/",
+        "total/",
+        "total_",
+        "sample/",
+        "cell/outs/",
+        "filtered_feature_bc_matrix/",
+    ],
+)
+def test_no_sample_is_left_out_for_its_name(tmp_path, name):
+    with pytest.raises(ValueError, match="several matrices"):
+        read(write_files(tmp_path, make_10x(f"a/{name}") | make_10x("a/control/")) / "a")
+
+
+def test_samples_are_read_together_with_aligned_genes(tmp_path, run):
+    write_files(
+        tmp_path,
+        make_10x("control/outs/") | make_10x("rescue/outs/", X[:, :0:-1], features=FEATURES[:0:-1]),
+    )
+    paths = [tmp_path / "control/outs", tmp_path / "rescue/outs"]
+    assert run("impute -o", tmp_path / "out.h5ad", *paths).status == 0
+    for adata in (read(paths), read(tmp_path / "out.h5ad")):
+        assert list(adata.var_names) == GENES
+        assert adata.obs["sample"].tolist() == ["control"] * 30 + ["rescue"] * 30
+        assert adata.obs_names[30] == f"rescue_{CELLS[0]}"
+        np.testing.assert_array_equal(
+            to_array(adata.X), np.vstack([to_array(X), to_array(X) * (np.arange(30) > 0)])
+        )
+    assert adata.uns["imputed"]["batch_key"] == "sample"
+    with pytest.raises(ValueError, match="given twice"):
+        read([paths[0], paths[0]])
+    anndata.AnnData(X).write_h5ad(tmp_path / "numbered.h5ad")
+    with pytest.raises(ValueError, match="share too few gene names"):
+        read([paths[0], tmp_path / "numbered.h5ad"])
+
+
+def test_kallisto_prefixes_are_the_samples(tmp_path):
+    files = LAYOUTS["kallisto"] | {
+        "counts_unfiltered/cells_x_genes.barcodes.prefix.txt": ["AAAC", "AAAG"] * 15
+    }
+    assert read(write_files(tmp_path, files)).obs["sample"].tolist() == ["AAAC", "AAAG"] * 15
 
 
 def test_genome_selects_or_is_rejected(tmp_path):
@@ -154,12 +220,14 @@ def test_matrix_market_values_are_exact_or_rejected(tmp_path, line, value):
         assert read(tmp_path / "a.mtx", cells_in="rows").X[0, 1] == value
 
 
-def test_loom_and_h5mu(tmp_path):
+def test_loom_and_h5mu(tmp_path, run):
     with h5py.File(tmp_path / "a.loom", "w") as file:
         file["matrix"] = to_array(X).T
         file["row_attrs/Gene"] = GENES
-        file["col_attrs/CellID"] = CELLS
+        file["col_attrs/index"], file["layers/spliced"] = CELLS, to_array(X.sign()).T
+        file["col_attrs/type"] = np.array([b"&#947;&#948; T &amp; NK"] * 30)
     adata = read(tmp_path / "a.loom")
+    assert set(adata.obs["type"]) == {"\u03b3\u03b4 T & NK"}
     assert_expected(adata)
     with h5py.File(tmp_path / "a.h5mu", "w") as file, configure_writes():
         anndata.io.write_elem(file, "mod", {"prot": adata[:, :2].copy(), "rna": adata})
@@ -168,6 +236,10 @@ def test_loom_and_h5mu(tmp_path):
         )
     assert_expected(adata := read(tmp_path / "a.h5mu"))
     assert adata.obs["donor"].tolist() == list(range(30))
+    for name in ("a.loom", "a.h5mu"):
+        assert run("impute --force -o", tmp_path / "out.h5ad", tmp_path / name).status == 0
+        assert_expected(adata := read(tmp_path / "out.h5ad"))
+        assert (adata.layers["spliced"] != X.sign()).nnz == 0
 
 
 def test_seuratdisk_file_is_imputed_from_its_raw_counts(tmp_path, run):
@@ -185,12 +257,49 @@ def test_seuratdisk_file_is_imputed_from_its_raw_counts(tmp_path, run):
                 }
             )
         file["raw/var/_index"] = GENES
+        file["obs/type"], file["obs/__categories/type"] = np.arange(30) % 2, ["T", "B"]
+        file["obs"].attrs["column-order"] = ["features", "type"]
     assert run("impute -o", tmp_path / "out.h5ad", tmp_path / "a.h5ad").status == 0
     result = read(tmp_path / "out.h5ad")
     assert (list(result.raw.var_names), result.uns["imputed"]["layer"]) == (GENES, "raw")
+    assert result.obs["type"].tolist() == ["T", "B"] * 15
 
 
-def test_rds_gives_the_export_command(tmp_path):
-    (tmp_path / "a.rds").write_bytes(b"")
-    with pytest.raises(ValueError, match=r"readRDS.*write10xCounts"):
-        read(tmp_path / "a.rds")
+@pytest.mark.parametrize(
+    "name", ["sparse", "dense", "experiment", "seurat4", "seurat5", "seurat5_split"]
+)
+def test_rds_objects(name, tmp_path):
+    """The files are from write_rds_fixtures.R."""
+    pytest.importorskip("rdata")
+    path = Path(__file__).with_name("rds") / f"{name}.rds"
+    adata = read(path)
+    np.testing.assert_array_equal(to_array(adata.X), np.arange(48).reshape(8, 6) % 5)
+    assert (adata.obs_names[-1], adata.var_names[-1]) == ("cell8", "G6")
+    if name not in ("sparse", "dense"):
+        assert adata.obs["donor"].tolist() == ["a", "b"] * 4
+        np.testing.assert_array_equal(adata.obs["age"], [np.nan, *range(2, 9)])
+    (tmp_path / "cut.rds").write_bytes(gzip.decompress(path.read_bytes())[:200])
+    with pytest.raises(ValueError, match="truncated"):
+        read(tmp_path / "cut.rds")
+
+
+def test_other_r_files_give_the_command_that_saves_an_rds(tmp_path):
+    (tmp_path / "a.RData").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"saveRDS\(get\(load"):
+        read(tmp_path / "a.RData")
+
+
+def test_zarr_layer_of_explicit_zeros(tmp_path):
+    zeros = X.copy()
+    zeros.data[:] = 0
+    anndata.AnnData(X, layers={"ambiguous": zeros}).write_zarr(tmp_path / "a.zarr")
+    assert read(tmp_path / "a.zarr").layers["ambiguous"].sum() == 0
+
+
+def test_quoted_line_break_in_a_name(tmp_path):
+    (tmp_path / "a.csv").write_text('gene,"cell\n1",cell2\n"ACTB\nactin",3,0\nCD4,1,2\n')
+    adata = read(tmp_path / "a.csv", cells_in="columns")
+    assert (list(adata.obs_names), list(adata.var_names)) == (
+        ["cell\n1", "cell2"],
+        ["ACTB\nactin", "CD4"],
+    )

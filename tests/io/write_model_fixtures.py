@@ -5,9 +5,9 @@ from pathlib import Path
 import anndata
 import numpy as np
 
-from skimpute import fit, impute, save_model
+from skimpute import fit, save_model
 from skimpute.imputers import METHODS
-from skimpute.io._model_file import MODEL_FORMAT_VERSION
+from skimpute.io.models._file import MODEL_FORMAT_VERSION
 from skimpute.metrics import append_null_genes
 from tests.helpers import make_small_counts
 
@@ -23,13 +23,12 @@ def write_model_fixtures(directory):
     for method in METHODS:
         path = directory / f"v{MODEL_FORMAT_VERSION}_{method}.skimpute"
         if not path.exists():
-            save_model(model := fit(adata[:120], method), path)
+            save_model(model := fit(adata[:120], method), path, include_training_data=True)
             np.savez_compressed(
                 path.with_suffix(".npz"),
                 counts=frame.to_numpy(),
                 batch=batch[120:],
                 transformed=model.transform(frame, batch=batch[120:]),
-                imputed=impute(anndata.AnnData(frame), model=model, copy=True).layers["imputed"],
             )
 
 

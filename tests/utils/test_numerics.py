@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from scipy.spatial.distance import cdist
-from skimpute.imputers._merge import merge_fills
 from sklearn.metrics import silhouette_score
 
 from skimpute.components.partitioners._jaccard import build_top_gene_sets
+from skimpute.imputers._imputer_model import merge_fills
 from skimpute.utils import (
     ChunkedMatrix,
     cluster_ward,

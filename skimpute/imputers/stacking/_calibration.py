@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln, xlogy
+from scipy.special import expit, gammaln, logit, xlogy
 
+from skimpute.preprocessing import SPIKE_OFFSET, SPIKE_SLOPE
 from skimpute.utils import (
     Array,
     CellFeatures,
@@ -17,7 +18,9 @@ from skimpute.utils import (
     map_in_threads,
     predict_centroids,
     register_state,
+    replace_data,
     select_spaced_indices,
+    take_entries,
     to_dense,
 )
 
@@ -29,6 +32,9 @@ _SHAPES = 2.0 ** np.arange(-2, 11)
 _LEVEL_EDGES, _CONTRAST_EDGES = (-4, -3, -2, -1), (1, 2, 3)
 #: The (cluster, gene) pairs per stratum on which its shape is fitted.
 _MAX_STRATUM_PAIRS = 1500
+#: The prior probability and the shape of a pair that the mixture gets plainly wrong. A stratum's
+#: own shape follows its many right pairs, and would correct such a pair only in part.
+_MISFIT_PROBABILITY, _MISFIT_SHAPE = 0.01, 1.0
 
 
 @register_state("local_calibration", {"centroids": "_ components", "factors": "_ _"})
@@ -64,13 +70,17 @@ def find_clusterings(points: Array, min_clusters: int, rng: np.random.Generator)
 def fit_calibration(centroids: list[Array], cells: CellFeatures, priors: Array) -> LocalCalibration:
     """Return the factors ``(observed + shape) / (expected + shape)`` for the cells' ``priors``."""
 
+    # A stray cell's large count would otherwise raise its whole cluster.
+    limits = SPIKE_OFFSET + SPIKE_SLOPE * take_entries(priors, cells.counts)
+    counts = replace_data(cells.counts, np.minimum(cells.counts.data, limits))
+
     def sum_clusters(cluster_centroids: Array) -> tuple[Array, Array]:
         labels, n_clusters = (
             predict_centroids(cells.points, cluster_centroids),
             len(cluster_centroids),
         )
         expected = encode_sparse_one_hot(labels, n_clusters).T.tocsr() @ priors
-        return to_dense(compute_group_sums(cells.counts, labels, n_clusters)), expected
+        return to_dense(compute_group_sums(counts, labels, n_clusters)), expected
 
     observed, expected = map(
         np.vstack, zip(*map_in_threads(sum_clusters, centroids, None), strict=True)
@@ -86,16 +96,33 @@ def fit_calibration(centroids: list[Array], cells: CellFeatures, priors: Array) 
         pairs = np.flatnonzero(strata == stratum)
         pairs = pairs[select_spaced_indices(len(pairs), _MAX_STRATUM_PAIRS)]
         shapes[stratum] = fit_sum_shape(observed.take(pairs), expected.take(pairs))
-    return LocalCalibration(centroids, (observed + shapes[strata]) / (expected + shapes[strata]))
+    factors = (observed + shapes[strata]) / (expected + shapes[strata])
+    is_low = expected - observed > 2 * np.sqrt(expected)
+    observed, expected = observed[is_low], expected[is_low]
+    misfit, regular = (
+        _compute_log_evidence(observed, expected, shape)
+        for shape in (_MISFIT_SHAPE, shapes[strata[is_low]].astype(float))
+    )
+    probability = expit(misfit - regular + logit(_MISFIT_PROBABILITY))
+    factors[is_low] += probability * (
+        (observed + _MISFIT_SHAPE) / (expected + _MISFIT_SHAPE) - factors[is_low]
+    )
+    return LocalCalibration(centroids, factors)
 
 
-def fit_sum_shape(observed: Array, expected: Array) -> float:
-    """Return the shape of maximum negative binomial likelihood, on a grid."""
-    shapes = _SHAPES[:, None]
-    terms = (
+def _compute_log_evidence(observed: Array, expected: Array, shapes: Array | float) -> Array:
+    """Return the terms of the negative binomial log-likelihood that depend on ``shapes``."""
+    observed, expected = observed.astype(float), expected.astype(float)
+    return np.asarray(
         gammaln(observed + shapes)
         - gammaln(shapes)
         + xlogy(shapes, shapes)
         - (observed + shapes) * np.log(expected + shapes)
     )
-    return float(_SHAPES[terms.sum(axis=1).argmax()])
+
+
+def fit_sum_shape(observed: Array, expected: Array) -> float:
+    """Return the shape of maximum negative binomial likelihood, on a grid."""
+    return float(
+        _SHAPES[_compute_log_evidence(observed, expected, _SHAPES[:, None]).sum(axis=1).argmax()]
+    )

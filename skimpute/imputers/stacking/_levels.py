@@ -87,6 +87,8 @@ def find_gene_levels(histograms: list[Array]) -> tuple[Array, list[Array]]:
     for histogram in histograms:
         upper = overall_upper if len(histograms) == 1 else find_levels(histogram)[1]
         level = _OFF_FRACTION * np.where(upper > 0, upper, overall_upper)
+        # On an edge, since a constant gene's bin is otherwise counted on the wrong side.
+        level = np.append(0, _EDGES)[np.searchsorted(_EDGES, level, side="right")]
         affected = _CENTERS @ (histogram * (_CENTERS[:, None] < level))
         order = np.argsort(safe_divide(affected, _CENTERS @ overall), kind="stable")
         for genes, limit in (

@@ -1,22 +1,25 @@
 """AnnData stores: ``.h5ad`` files and ``.zarr`` directories."""
 
+import io
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import anndata
+import h5py
 import numpy as np
 import pandas as pd
 import zarr
 
 from skimpute.io._arguments import ReadOptions, ResultStream
 from skimpute.io._errors import translate_layout_errors
-from skimpute.io._layers import list_matrices
+from skimpute.io._layers import is_numbered, list_matrices
 from skimpute.io._store import (
     SPARSE_ENCODINGS,
     append_chunk,
     configure_writes,
     open_store,
+    read_dataset,
     require_mapping,
 )
 from skimpute.io._store_checks import check_sparse_element, check_stored_sizes
@@ -47,14 +50,28 @@ def _read_store(path: Path, read_function: Callable[[Path], anndata.AnnData]) ->
     with translate_layout_errors():
         adata = read_function(path)
     _restore_names(adata)
+    with open_store(path) as root:
+        _restore_categories(root, adata)
     return adata
+
+
+def _restore_categories(root: Any, adata: anndata.AnnData) -> None:
+    """Apply the factor levels that SeuratDisk stores without a link from their codes."""
+    for slot, frame in (("obs", adata.obs), ("var", adata.var)):
+        for name in root.get(f"{slot}/__categories", ()) if isinstance(root, h5py.Group) else ():
+            if name in frame and frame[name].dtype.kind in "iu":
+                levels = read_dataset(root[slot]["__categories"][name])
+                # R's missing integer is the lowest one, which wraps when 1 is subtracted.
+                frame[name] = pd.Categorical.from_codes(
+                    frame[name].where(frame[name].between(0, len(levels) - 1), -1), levels
+                )
 
 
 def _restore_names(adata: anndata.AnnData) -> None:
     """Index by the names that SeuratDisk leaves in a column, beside a numbered index."""
     for frame in (adata.obs, adata.var, *([adata.raw.var] if adata.raw else [])):
         column = next((name for name in ("_index", "features") if name in frame), None)
-        if column and frame.index.astype(str).equals(pd.RangeIndex(len(frame)).astype(str)):
+        if column and is_numbered(frame.index):
             frame.index = pd.Index(frame[column].astype(str).to_numpy(object))
         # The name is reserved, so such a column could not be written.
         if "_index" in frame and frame.index.equals(pd.Index(frame["_index"].astype(str))):
@@ -69,6 +86,16 @@ def read_h5ad(path: Path, options: ReadOptions) -> anndata.AnnData:
 def read_zarr(path: Path, options: ReadOptions) -> anndata.AnnData:
     """Read a Zarr store into memory."""
     return _read_store(path, anndata.read_zarr)
+
+
+def read_converted(
+    convert: Callable[[Path, Any], None], path: Path, options: ReadOptions
+) -> anndata.AnnData:
+    """Read a file into memory, through the function that converts it to an ``.h5ad``."""
+    with h5py.File(io.BytesIO(), "w") as root, configure_writes():
+        convert(path, root)
+        with translate_layout_errors():
+            return anndata.io.read_elem(root)
 
 
 def open_stored_matrix(element: Any) -> Any:

@@ -34,7 +34,7 @@ def read_cellranger_h5(path: Path, options: ReadOptions) -> ChunkedInput:
         is_v3 = "matrix" in file
         if is_v3:
             column = file.get("matrix/features/genome")
-            genomes = sorted(set(read_dataset(column)) - {""}) if column else []
+            genomes = sorted(set(np.ravel(read_dataset(column))) - {""}) if column else []
         else:
             genomes = [n for n, g in file.items() if isinstance(g, h5py.Group) and "barcodes" in g]
             if not genomes:
@@ -73,9 +73,9 @@ def _read_features(group: h5py.Group) -> pd.DataFrame:
     names = read_dataset(features["name"])
     extra = sorted(set(features) - {"name", "_all_tag_keys", *_FEATURE_COLUMNS})
     columns = {
-        _FEATURE_COLUMNS.get(key, key): read_dataset(dataset)
+        _FEATURE_COLUMNS.get(key, key): np.broadcast_to(read_dataset(dataset), names.shape)
         for key in [*_FEATURE_COLUMNS, *extra]
-        if getattr(dataset := features.get(key), "shape", None) == names.shape
+        if getattr(dataset := features.get(key), "shape", None) in (names.shape, ())
     }
     return pd.DataFrame(columns, index=names)
 

@@ -167,7 +167,14 @@ def _get_column_names(names: NameList, defaults: list[str]) -> list[str]:
 def build_obs(cells: NameList) -> pd.DataFrame:
     """Index by the first column, and keep the others as annotation."""
     frame = cells.rows.set_axis(_get_column_names(cells, []), axis=1)
-    return frame.iloc[:, 1:].set_axis(pd.Index(frame.iloc[:, 0].to_numpy()))
+    obs = frame.iloc[:, 1:].set_axis(pd.Index(frame.iloc[:, 0].to_numpy()))
+    # A code such as 007 stays text.
+    numeric = [
+        name
+        for name in obs
+        if obs[name].str.fullmatch(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]?\d+)?|").all()
+    ]
+    return obs.assign(**{name: pd.to_numeric(obs[name]) for name in numeric})
 
 
 def build_var(genes: NameList) -> pd.DataFrame:

@@ -22,6 +22,8 @@ from skimpute.utils import CSR, to_narrowest_csr
 
 _Line = tuple[int, str]
 _BLANK = re.compile(r'[\s,;|"]*')
+_OPEN_QUOTE = re.compile(r'(^|[,;|\t])"([^"]|"")*$')
+_MAX_NAME_LINES = 5
 _HEAD_CHARACTERS = 2 * 10**6
 _CHUNK_CHARACTERS = 3 * 10**7
 
@@ -85,8 +87,26 @@ def _clean_names(column: pd.Series) -> pd.Series:
     return column.map({name: unescape_formula(name.strip()) for name in column.unique()})
 
 
+def _join_quoted_lines(lines: Iterable[str]) -> Iterator[_Line]:
+    """Yield the numbered lines, with those joined that a line break in a quoted name divides."""
+    pending: list[_Line] = []
+    for item in enumerate(lines, 1):
+        is_odd = item[1].count('"') % 2 == 1
+        if pending and is_odd:
+            yield pending[0][0], "\n".join(line for _, line in [*pending, item])
+            pending = []
+        elif 0 < len(pending) < _MAX_NAME_LINES or (
+            not pending and is_odd and _OPEN_QUOTE.search(item[1])
+        ):
+            pending.append(item)
+        else:
+            yield from (*pending, item)
+            pending = []
+    yield from pending
+
+
 def _read_columns(path: Path, all_lines: Iterable[str]) -> tuple[Layout, pd.DataFrame, CSR]:
-    lines = (item for item in enumerate(all_lines, 1) if not _BLANK.fullmatch(item[1]))
+    lines = (item for item in _join_quoted_lines(all_lines) if not _BLANK.fullmatch(item[1]))
     head = _take_lines(islice(lines, 500), _HEAD_CHARACTERS, 3)
     layout = find_layout(path, [line for _, line in head])
     header = head[layout.header][1].strip()

@@ -71,7 +71,7 @@ def save_model(
     path = Path(path).expanduser()
     check_output(
         path,
-        None,
+        (),
         force=path.is_file()
         and (path.suffix == ".skimpute" or _is_model_file(path) or not path.stat().st_size),
     )

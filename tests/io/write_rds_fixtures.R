@@ -1,0 +1,16 @@
+# Writes the files in tests/io/rds. Run it from the root with Seurat 5 and SingleCellExperiment.
+counts <- Matrix::Matrix(matrix(0:47 %% 5, 6, dimnames = list(paste0("G", 1:6), paste0("cell", 1:8))), sparse = TRUE)
+metadata <- data.frame(donor = factor(rep(c("a", "b"), 4)), age = c(NA, 2:8), row.names = colnames(counts))
+save_fixture <- function(object, name) saveRDS(object, file.path("tests/io/rds", paste0(name, ".rds")))
+save_fixture(counts, "sparse")
+save_fixture(as.matrix(counts), "dense")
+if (requireNamespace("SingleCellExperiment", quietly = TRUE)) {
+  save_fixture(SingleCellExperiment::SingleCellExperiment(list(logcounts = log1p(counts), counts = counts), colData = metadata), "experiment")
+}
+object <- Seurat::NormalizeData(SeuratObject::CreateSeuratObject(counts, meta.data = metadata), verbose = FALSE)
+version <- packageVersion("SeuratObject")$major
+save_fixture(object, paste0("seurat", version))
+if (version >= 5) {
+  object[["RNA"]] <- split(object[["RNA"]], object$donor)
+  save_fixture(object, "seurat5_split")
+}
