@@ -1,10 +1,5 @@
-"""The accuracy figures of docs/benchmarks.md, as means over three seeds.
+"""The accuracy figures of docs/benchmarks.md, as means over three seeds."""
 
-The part ``scvi`` needs scvi-tools and runs only when it is named.
-"""
-
-import sys
-import time
 import warnings
 
 import numpy as np
@@ -27,6 +22,8 @@ def run_molecules():
         for seed in SEEDS:
             kept, held = split_molecules(X, random_state=seed)
             results = {"stacking": StackingDenoiser(random_state=seed).fit_transform(kept)}
+            plain = StackingDenoiser(keep_zeros=False, random_state=seed)
+            results["keep_zeros=False"] = plain.fit_transform(kept)
             if seed == 0:
                 results["baseline"] = PooledBaseline().fit_transform(kept)
                 results["MAGIC"], results["MAGIC, linear"] = peers.compute_magic_counts(kept)
@@ -34,13 +31,6 @@ def run_molecules():
                 gains.setdefault(method, []).append(metrics.molecule_gain(kept, held, result))
         rows.append({"Data": name, **{method: np.mean(values) for method, values in gains.items()}})
     print_table("Molecule gain, in millinats", rows)
-
-
-def run_scvi():
-    kept, held = split_molecules(load_dataset("pbmc4k_top2000", min_cells=10)[0], random_state=0)
-    start = time.perf_counter()
-    gain = metrics.molecule_gain(kept, held, peers.run_scvi(kept))
-    print_table("scVI on pbmc4k_top2000", [{"Gain": gain, "Seconds": time.perf_counter() - start}])
 
 
 def run_clustering():
@@ -83,4 +73,4 @@ def run_structure():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run_parts([run_molecules, run_clustering, run_structure, *[run_scvi] * ("scvi" in sys.argv)])
+    run_parts([run_molecules, run_clustering, run_structure])

@@ -22,6 +22,11 @@ def load_dataset(name, min_cells=0):
     return adata.X[:, adata.X.getnnz(axis=0) >= min_cells], adata.obs["label"].cat.codes.to_numpy()
 
 
+def average_seeds(function, *arguments):
+    """Return the mean over the seeds of the dict that ``function(*arguments, seed)`` returns."""
+    return pd.DataFrame([function(*arguments, seed) for seed in SEEDS]).mean().to_dict()
+
+
 def print_table(title, rows):
     """Print rows as a Markdown table."""
     table = pd.DataFrame(rows)

@@ -8,11 +8,18 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 from scipy.spatial.distance import pdist, squareform
-from scipy.stats import false_discovery_control, mannwhitneyu, poisson, spearmanr, ttest_ind
+from scipy.stats import false_discovery_control, mannwhitneyu, poisson, ttest_ind
 
 from benchmarks import peers
-from benchmarks.common import SEEDS, get_data_path, load_dataset, print_table, run_parts
+from benchmarks.common import (
+    average_seeds,
+    get_data_path,
+    load_dataset,
+    print_table,
+    run_parts,
+)
 from skimpute import StackingDenoiser, impute
+from skimpute.analysis import find_differential_genes
 from skimpute.datasets import make_counts
 from skimpute.imputers import METHODS
 from skimpute.metrics import (
@@ -21,41 +28,34 @@ from skimpute.metrics import (
     molecule_gain,
     null_gene_rate,
     off_target_level,
+    pair_leak,
 )
 from skimpute.model_selection import split_molecules
 from skimpute.preprocessing import compute_log_pca
 from skimpute.utils import compute_row_totals, to_csr
 from tests.helpers import to_array
 from tests.measures import (
+    ATLAS_SETS,
     UMI_SETS,
     compute_atlas_retention,
     compute_fractions,
     compute_held_out_coverage,
     compute_log2_fold_change,
     compute_null_pair_rate,
+    compute_protein_agreement,
     compute_same_batch_fraction,
     compute_truth_coverage,
 )
 
-PROTEINS = {
-    "CD3E": "CD3",
-    "CD4": "CD4",
-    "CD8A": "CD8a",
-    "CD14": "CD14",
-    "FCGR3A": "CD16",
-    "NCAM1": "CD56",
-    "CD19": "CD19",
-    "IL7R": "CD127",
-    "ITGAX": "CD11c",
-}
-
-
-def _average_seeds(function, *arguments):
-    return pd.DataFrame([function(*arguments, seed) for seed in SEEDS]).mean().to_dict()
-
 
 def _denoise_counts(X, seed, batch=None):
     return StackingDenoiser(random_state=seed).fit_transform(X, batch=batch)
+
+
+def _compute_hit_rate(X, labels, pair, genes):
+    """Return the fraction of ``genes`` that the cell-level test calls between two labels."""
+    table = find_differential_genes(anndata.AnnData(X, {"label": labels}), "label", *pair)
+    return table["qvalue"][table["gene"].isin(genes.astype(str))].lt(0.05).sum() / len(genes)
 
 
 def _measure_closest_types(X, labels, seed):
@@ -80,7 +80,7 @@ def _measure_closest_types(X, labels, seed):
     means = totals * counts[rows][:, genes].sum(axis=0) / totals.sum()
     counts[np.ix_(rows, genes)] = rng.poisson(rng.gamma(5, means / 5))
     denoiser = StackingDenoiser(random_state=seed).fit(counts := sp.csr_matrix(counts))
-    row = {}
+    row = {"Closest types, cell-level test": _compute_hit_rate(counts, labels, pair, genes)}
     for name, values in {
         "mean": denoiser.transform(counts[rows]),
         "draw": denoiser.sample_posterior(counts[rows], seed),
@@ -103,6 +103,13 @@ def _measure_controls(name, seed):
         "Null pairs": compute_null_pair_rate(null),
         "Off-target level": level,
         "Zeros kept": zeros,
+        "Pair leak": pair_leak(X, denoised, labels),
+        "Null genes, cell-level test": _compute_hit_rate(
+            append_null_genes(X, random_state=seed),
+            labels,
+            np.argsort(-np.bincount(labels))[:2],
+            np.arange(300) + X.shape[1],
+        ),
     }
     return row | _measure_closest_types(X, labels, seed)
 
@@ -110,14 +117,14 @@ def _measure_controls(name, seed):
 def run_controls():
     print_table(
         "Negative controls",
-        [{"Data": name, **_average_seeds(_measure_controls, name)} for name in UMI_SETS],
+        [{"Data": name, **average_seeds(_measure_controls, name)} for name in UMI_SETS],
     )
 
 
 def _measure_simulated_uncertainty(options, seed):
-    X, truth, _ = make_counts(1500, 2000, **options, random_state=seed)
+    X, truth, _ = make_counts(1500, **{"n_genes": 2000} | options, random_state=seed)
     denoiser = StackingDenoiser(random_state=seed).fit(X)
-    genes = np.argsort(-X.getnnz(axis=0))[:1000:5]
+    genes = np.argsort(-X.getnnz(axis=0))[: X.shape[1] // 2 : 5]
     expected, raw, mean = (
         np.corrcoef(compute_fractions(values, genes).T)
         for values in (truth, X, denoiser.transform(X))
@@ -147,22 +154,32 @@ def _measure_held_out_coverage(name, seed):
 
 def run_uncertainty():
     rows = [
-        {"Data": setting, **_average_seeds(_measure_simulated_uncertainty, {"setting": setting})}
+        {"Data": setting, **average_seeds(_measure_simulated_uncertainty, {"setting": setting})}
         for setting in ("umi", "unstructured")
     ]
-    rows += [
-        {"Data": name, **_average_seeds(_measure_held_out_coverage, name)} for name in UMI_SETS
-    ]
+    shallow = {"setting": "umi", "depth": 5, "n_genes": 300}
+    rows.append({"Data": "5 molecules", **average_seeds(_measure_simulated_uncertainty, shallow)})
+    rows += [{"Data": name, **average_seeds(_measure_held_out_coverage, name)} for name in UMI_SETS]
     print_table("Coverage of 90% intervals by third of the genes, and error of correlations", rows)
 
 
+#: Two more sets; in each atlas, three sets are cut to 1,000 cells or fewer.
+_LARGER_ATLAS = dict.fromkeys([*ATLAS_SETS, "pig_airway_7donors", "papalexi_crispr"], 2500)
+ATLASES = {
+    "Six sets": dict.fromkeys(ATLAS_SETS),
+    "Eight sets": _LARGER_ATLAS
+    | {"pig_airway_7donors": 600, "mouse_bladder_2100": 400, "papalexi_crispr": 1000},
+    "Eight sets, others cut": _LARGER_ATLAS
+    | {"worm_neuron": 700, "kang_ifnb": 500, "pbmc1k_v3": 300},
+}
+
+
 def run_atlas():
-    retention = _average_seeds(
-        lambda seed: {
-            name: joint / alone for name, (joint, alone) in compute_atlas_retention(seed).items()
-        }
-    )
-    print_table("Excess gain retained in the mixed atlas", [retention])
+    rows = [
+        {"Atlas": name, **average_seeds(compute_atlas_retention, sizes)}
+        for name, sizes in ATLASES.items()
+    ]
+    print_table("Excess gain retained in a mixed atlas", rows)
 
 
 def _apply_decision_step(values, totals):
@@ -182,24 +199,13 @@ def _apply_decision_step(values, totals):
 def _measure_outside_truth(seed):
     adata = anndata.read_h5ad(get_data_path("cite_pbmc"))
     adata = adata[:, adata.X.getnnz(axis=0) > 0]
-    protein = np.log1p(adata.obsm["protein"])
-    protein = protein.sub(protein.mean(axis=1), axis=0)
-    columns = {column.upper(): column for column in protein}
-    genes = adata.var_names.get_indexer(list(PROTEINS))
-    targets = [columns[name.upper()] for name in PROTEINS.values()]
     row = {}
     for name, values in {
         "raw": adata.X,
         "denoiser": _denoise_counts(adata.X, seed),
         "MAGIC": peers.compute_magic_counts(adata.X)[0],
     }.items():
-        fractions = compute_fractions(values, genes)
-        row[f"Protein agreement, {name}"] = np.mean(
-            [
-                spearmanr(fractions[:, j], protein[target]).statistic
-                for j, target in enumerate(targets)
-            ]
-        )
+        row[f"Protein agreement, {name}"] = compute_protein_agreement(adata, values)
     train, test = split_molecules(load_dataset("pbmc1k_v3")[0], 0.1, random_state=seed)
 
     def compute_error(values):
@@ -229,7 +235,7 @@ def run_outside():
         "Outside truth",
         [
             {"Measure": name, "Value": value}
-            for name, value in _average_seeds(_measure_outside_truth).items()
+            for name, value in average_seeds(_measure_outside_truth).items()
         ],
     )
 
@@ -283,7 +289,7 @@ def _measure_batches(name, seed):
 
 def run_batches():
     table = pd.DataFrame(
-        {name: _average_seeds(_measure_batches, name) for name in ("pbmc3k", "kang_ifnb")}
+        {name: average_seeds(_measure_batches, name) for name in ("pbmc3k", "kang_ifnb")}
     )
     print_table("Batches", table.rename_axis("Measure").reset_index())
 

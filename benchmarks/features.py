@@ -34,6 +34,8 @@ def _add_batches(adata, n_batches):
     """Return a copy with random batches, in each of which 1% of the genes are doubled."""
     rng, adata = np.random.default_rng(0), adata.copy()
     adata.obs["batch"] = batches = rng.integers(n_batches, size=adata.n_obs)
+    if n_batches > 100:
+        adata.obs["condition"] = batches % 2
     is_doubled = rng.random((n_batches, adata.n_vars)) < 0.01
     adata.X.data *= 1 + is_doubled[batches[adata.X.tocoo().row], adata.X.indices]
     return adata
@@ -47,6 +49,7 @@ OPTIONS = {
     "log1p layer": (lambda adata: adata, {"extra_layers": ["log1p"]}),
     "std layer": (lambda adata: adata, {"extra_layers": ["std"]}),
     "sample layer": (lambda adata: adata, {"extra_layers": ["sample"]}),
+    "detected layer": (lambda adata: adata, {"extra_layers": ["detected"]}),
     "model=": (lambda adata: adata, {}),
 }
 
@@ -69,7 +72,9 @@ def run_options():
     rows = []
     for option, n_cells in [*cases, ("none", 50_000), ("200 batches", 50_000)]:
         rows.append({"Cells": f"{n_cells:,}", "Option": option} | dict.fromkeys(METHODS, ""))
-        for method in ["stacking"] if option in ("std layer", "sample layer") else METHODS:
+        for method in (
+            ["stacking"] if option in ("std layer", "sample layer", "detected layer") else METHODS
+        ):
             rows[-1][method] = run_in_subprocess(_time_option, method, option, n_cells)
     print_table("skimpute.impute in memory", rows)
 
@@ -141,7 +146,13 @@ def run_readers():
             write(adata, path)
             row = {"File": name, "MB": path.stat().st_size / 1e6}
             calls = {"skimpute.read": skimpute.read, "Library call": parse}
-            rows.append(row | {label: measure(call, path)[0] for label, call in calls.items()})
+            rows.append(
+                row
+                | {
+                    label: min(measure(call, path)[0] for _ in range(2))
+                    for label, call in calls.items()
+                }
+            )
     print_table("Reading 3,000 cells, in seconds", rows)
 
 

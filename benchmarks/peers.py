@@ -1,9 +1,21 @@
-"""Other projects' methods as transformers of counts. Neither is a dependency of skimpute."""
+"""Other projects' methods as transformers of counts. None is a dependency of skimpute.
 
+SAVER and ALRA are R packages for the ``Rscript`` on the PATH, ``Sanity`` is a program on the PATH,
+and kNN-smoothing's ``knn_smooth.py`` is a module on the PYTHONPATH.
+"""
+
+import contextlib
+import importlib.util
+import io
+import shutil
+import subprocess
+import tempfile
 import warnings
+from pathlib import Path
 
 import anndata
 import numpy as np
+import pandas as pd
 from sklearn.preprocessing import normalize
 
 
@@ -43,3 +55,70 @@ def run_scvi(X):
     model = scvi.model.SCVI(adata)
     model.train(enable_progress_bar=False)
     return model.get_normalized_expression(return_numpy=True)
+
+
+def _run_program(X, build_command, result_name):
+    """Write ``X`` as a genes x cells table, run a command, and read its table of the same form."""
+    with tempfile.TemporaryDirectory() as directory:
+        table = (
+            pd.DataFrame(X.T.toarray().astype(int)).add_prefix("cell").rename(index="gene{}".format)
+        )
+        table.rename_axis("gene").to_csv(source := Path(directory, "counts.tsv"), sep="\t")
+        subprocess.run(build_command(str(source)), cwd=directory, check=True, capture_output=True)
+        return (
+            pd.read_csv(Path(directory, result_name), sep="\t", index_col=0)
+            .reindex(table.index)
+            .to_numpy()
+            .T
+        )
+
+
+def _run_r(X, expression):
+    script = (
+        "set.seed(0); x <- as.matrix(read.delim(commandArgs(TRUE), row.names = 1)); "
+        f"y <- {expression}; dimnames(y) <- dimnames(x); "
+        "write.table(y, 'out.tsv', sep = intToUtf8(9))"
+    )
+    return _run_program(X, lambda source: ["Rscript", "-e", script, source], "out.tsv")
+
+
+def run_saver(X):
+    return _run_r(X, "SAVER::saver(x, estimates.only = TRUE)")
+
+
+def run_alra(X):
+    return np.expm1(_run_r(X, "t(ALRA::alra(ALRA::normalize_data(t(x)))[[3]])"))
+
+
+def run_sanity(X):
+    logs = _run_program(
+        X, lambda source: ["Sanity", "-f", source, "-n", "1"], "log_transcription_quotients.txt"
+    )
+    return np.nan_to_num(np.exp(logs))
+
+
+def run_knn_smoothing(X):
+    from knn_smooth import knn_smoothing
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        return knn_smoothing(X.T.toarray().astype(float), k=32).T
+
+
+def _has_r_package(name):
+    command = ["Rscript", "-e", f"library({name})"]
+    return shutil.which("Rscript") and not subprocess.run(command, capture_output=True).returncode
+
+
+def find_installed_peers():
+    """Return each peer that can run here, as a function from counts to a multiple of fractions."""
+    has_magic = importlib.util.find_spec("magic")
+    peers = {
+        "SAVER": (_has_r_package("SAVER"), run_saver),
+        "Sanity": (shutil.which("Sanity"), run_sanity),
+        "ALRA": (_has_r_package("ALRA"), run_alra),
+        "kNN-smoothing": (importlib.util.find_spec("knn_smooth"), run_knn_smoothing),
+        "MAGIC": (has_magic, lambda X: compute_magic_counts(X)[0]),
+        "MAGIC, linear": (has_magic, lambda X: compute_magic_counts(X)[1]),
+        "scVI": (importlib.util.find_spec("scvi"), run_scvi),
+    }
+    return {name: function for name, (is_installed, function) in peers.items() if is_installed}

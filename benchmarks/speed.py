@@ -7,8 +7,7 @@ files.
 
 import sys
 import tempfile
-from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import anndata
@@ -17,11 +16,12 @@ import pandas as pd
 
 from benchmarks import peers
 from benchmarks.common import load_dataset, print_table, run_parts
-from benchmarks.measure import measure, run_in_subprocess, start_subprocess, time_command
+from benchmarks.measure import measure, run_in_subprocess, time_command
 from benchmarks.resampling import resample_cells
 from benchmarks.simulation import AtlasSimulator
 
 METHODS = ("tsimpute", "cpari", "stacking")
+N_RUNS = 5
 SIZES = (300, 3000, 30_000, 100_000)
 #: Above these, MAGIC's default and approximate solvers take many minutes.
 MAGIC_LIMITS = {"exact": 10_000, "approximate": 30_000}
@@ -107,71 +107,59 @@ def _warm_up(run, X):
     measure(run, X[:400][:, X[:400].getnnz(axis=0) > 0])
 
 
-def _time_pbmc3k(method):
+def _compare_with_magic(title, X):
+    """Both sides alternate in this process, and each one's fastest warm run counts."""
     from skimpute.imputers import METHODS
 
-    X, _ = load_dataset("pbmc3k", min_cells=10 if method in ("stacking", "MAGIC") else 0)
-    run = peers.run_magic if method == "MAGIC" else METHODS[method](random_state=0).fit_transform
-    _warm_up(run, X)
-    return np.median([measure(run, X) for _ in range(3)], axis=0)
-
-
-@cache
-def _prepare_resampled(method, size):
-    """Return the warm call of a method on resampled cells."""
-    from skimpute.imputers import METHODS
-
-    X = resample_cells(size)
-    if method == "MAGIC":
-        run = partial(peers.run_magic, solver="approximate")
-    else:
-        run = METHODS[method](random_state=0).fit_transform
+    runs = {"MAGIC": partial(peers.run_magic, solver="approximate")}
+    for method, estimator_class in METHODS.items():
+        runs[method] = estimator_class(random_state=0).fit_transform
         # Only inputs above max_cells are sampled, so this warms up the sampler.
-        measure(METHODS[method](max_cells=200).fit, X[:400])
-    _warm_up(run, X)
-    return partial(run, X)
-
-
-def _time_resampled(method, size):
-    return measure(_prepare_resampled(method, size))
+        measure(estimator_class(max_cells=200).fit_transform, X[:400])
+    _warm_up(runs["MAGIC"], X)
+    seconds = np.min([[measure(run, X)[0] for run in runs.values()] for _ in range(N_RUNS)], axis=0)
+    print_table(
+        title,
+        {"Method": list(runs), "Seconds": seconds, "Speedup over MAGIC": seconds[0] / seconds},
+    )
 
 
 def run_resampled():
-    """Each method has a process, and they take turns, so that a slow minute affects all alike."""
-    for size in (3000, 10_000, 50_000):
-        with ExitStack() as stack:
-            pools = {
-                method: stack.enter_context(start_subprocess()) for method in ("MAGIC", *METHODS)
-            }
-            rounds = [
-                [
-                    pool.submit(_time_resampled, method, size).result()
-                    for method, pool in pools.items()
-                ]
-                for _ in range(3)
-            ]
-        seconds, memory = np.median(rounds, axis=0).T
-        columns = {"Method": list(pools), "Seconds": seconds, "Peak GB": memory}
-        print_table(
-            f"{size:,} resampled cells", columns | {"Speedup over MAGIC": seconds[0] / seconds}
-        )
+    for size in (3000, 10_000):
+        _compare_with_magic(f"{size:,} resampled cells", resample_cells(size))
+
+
+def run_large():
+    _compare_with_magic("50,000 resampled cells", resample_cells(50_000))
+
+
+def run_real():
+    _compare_with_magic("kang_donors_6k", load_dataset("kang_donors_6k", min_cells=10)[0])
 
 
 def _time_thread_counts(method):
-    """Return the median seconds with one thread and with two, which alternate five times."""
+    """Return the fastest run with one thread and with two, which alternate."""
     from skimpute.imputers import METHODS
 
     X = resample_cells(10_000)
     measure(METHODS[method](max_cells=200).fit_transform, X[:400])
     runs = [METHODS[method](random_state=0, n_jobs=n_jobs).fit_transform for n_jobs in (1, 2)]
-    return np.median([[measure(run, X)[0] for run in runs] for _ in range(5)], axis=0)
+    return np.min([[measure(run, X)[0] for run in runs] for _ in range(N_RUNS)], axis=0)
 
 
 def run_cores():
     rows = []
     for method in METHODS:
         one, two = run_in_subprocess(_time_thread_counts, method)
-        rows.append({"Method": method, "n_jobs=1": one, "n_jobs=2": two, "Speedup": one / two})
+        rows.append(
+            {
+                "Method": method,
+                "n_jobs=1": one,
+                "n_jobs=2": two,
+                "Speedup": one / two,
+                "Serial fraction": 2 * two / one - 1,
+            }
+        )
     print_table("10,000 resampled cells, in seconds", rows)
 
 
@@ -181,26 +169,6 @@ def _build_authors_network():
     layers = (1000, 1000, 4000, 2000, 500, 10, 4000, 1000, 1000)
     network = BlockAutoencoder(layers, n_components=None, max_genes=None, batch_norm=True)
     return network.set_params(learning_rate=1e-4, batch_size=256, patience=None)
-
-
-def _time_authors_network():
-    from skimpute import CPARIImputer
-
-    X, _ = load_dataset("pbmc3k")
-    imputer = CPARIImputer(smoother=_build_authors_network(), n_neighbors=0, random_state=0)
-    measure(CPARIImputer().fit, X[:300])
-    one, three = (measure(imputer.set_params(smoother__max_epochs=n).fit, X)[0] for n in (1, 3))
-    return one + 99 * (three - one) / 2, np.nan
-
-
-def run_pbmc3k():
-    values = {method: run_in_subprocess(_time_pbmc3k, method) for method in (*METHODS, "MAGIC")}
-    values["cpari, authors' network (scaled from 1 and 3 epochs)"] = run_in_subprocess(
-        _time_authors_network
-    )
-    print_table(
-        "pbmc3k", [{"Method": m, "Seconds": s, "Peak GB": gb} for m, (s, gb) in values.items()]
-    )
 
 
 def run_gpu():
@@ -246,4 +214,4 @@ def run_cold():
 
 
 if __name__ == "__main__":
-    run_parts([run_resampled, run_cores, run_interfaces, run_pbmc3k, run_gpu, run_cold])
+    run_parts([run_resampled, run_large, run_real, run_cores, run_interfaces, run_gpu, run_cold])

@@ -69,27 +69,29 @@ def compute_held_out_coverage(denoiser, kept, held, rng, odds=0.25):
     return [np.mean(np.abs(quantiles[:, genes] - 0.5) <= 0.45) for genes in split_gene_thirds(kept)]
 
 
-def make_mixed_atlas(seed):
-    """Return the counts of six real sets with 8,000 loosely aligned genes, and each cell's set."""
+def make_mixed_atlas(sizes, seed):
+    """Return real sets, cut to their ``sizes``, with 8,000 loosely aligned genes, and labels."""
     rng, parts = np.random.default_rng(seed), []
-    for name in ATLAS_SETS:
+    for name, size in sizes.items():
         X = load_reference_dataset(name)[0]
+        X = X[rng.permutation(X.shape[0])[:size]] if size else X.copy()
+        X.resize(X.shape[0], max(X.shape[1], 8000))
         genes = np.argsort(-X.getnnz(axis=0), kind="stable")[:8000]
         parts.append(X[:, genes[np.argsort(np.arange(8000) + rng.normal(0, 300, 8000))]])
-    return sp.vstack(parts, format="csr"), np.repeat(ATLAS_SETS, [X.shape[0] for X in parts])
+    return sp.vstack(parts, format="csr"), np.repeat(list(sizes), [X.shape[0] for X in parts])
 
 
-def compute_atlas_retention(seed):
-    """Return, per set, the joint model's gain over the baseline and that of a model of the set."""
-    X, names = make_mixed_atlas(seed)
+def compute_atlas_retention(sizes, seed):
+    """Return, per set, the joint model's gain over the baseline, relative to a model of the set."""
+    X, names = make_mixed_atlas(sizes, seed)
     kept, held = split_molecules(X, random_state=seed)
-    joint, gains = StackingDenoiser(random_state=seed).fit(kept), {}
-    for name in ATLAS_SETS:
+    joint, retention = StackingDenoiser(random_state=seed).fit(kept), {}
+    for name in sizes:
         train, test = kept[names == name], held[names == name]
         models = joint, StackingDenoiser(random_state=seed).fit(train), PooledBaseline().fit(train)
         scores = [molecule_gain(train, test, model.transform(train)) for model in models]
-        gains[name] = (scores[0] - scores[2], scores[1] - scores[2])
-    return gains
+        retention[name] = (scores[0] - scores[2]) / (scores[1] - scores[2])
+    return retention
 
 
 def compute_retained_effects(X, imputed, levels, control):

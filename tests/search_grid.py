@@ -1,5 +1,6 @@
 """A grid of valid and degenerate settings, and simulations on which their ARI differs."""
 
+import numpy as np
 import pandas as pd
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV, KFold
@@ -7,7 +8,7 @@ from sklearn.pipeline import Pipeline
 
 from skimpute import CPARIImputer, IDWSmoother, StackingDenoiser, TsImputer
 from skimpute.metrics import held_out_silhouette_scorer, kmeans_ari
-from skimpute.model_selection import ConstantFiller
+from skimpute.model_selection import ConstantFiller, select_within_standard_error
 from tests.helpers import Collapser
 
 _SIZE = {"n_cells": 600, "n_genes": 1000, "n_groups": 4}
@@ -19,8 +20,6 @@ SIMULATIONS = {
 OFF = "passthrough"
 SETTINGS = {
     "unimputed": OFF,
-    "collapser": Collapser(),
-    "constant": ConstantFiller(),
     "tsimpute": TsImputer(),
     "tsimpute, one group": TsImputer(OFF, repartitioner=OFF),
     "tsimpute, no detector": TsImputer(detector=OFF),
@@ -30,11 +29,13 @@ SETTINGS = {
     "cpari": CPARIImputer(),
     "cpari, paper's loss": CPARIImputer(discount=0),
     "stacking": StackingDenoiser(),
+    "collapser": Collapser(),
+    "constant": ConstantFiller(),
 }
 
 
 def run_grid_search(X, labels, seed):
-    """Return each setting's cross-validated score, and its true ARI on all the cells."""
+    """Return each setting's cross-validated score, its true ARI, and whether it is the pick."""
     settings = [s if s == OFF else clone(s) for s in SETTINGS.values()]
     for setting in settings:
         if hasattr(setting, "random_state"):
@@ -48,4 +49,11 @@ def run_grid_search(X, labels, seed):
         error_score="raise",
     ).fit(X)
     ari = [kmeans_ari(X if s == OFF else s.fit_transform(X), labels, n_seeds=1) for s in settings]
-    return pd.DataFrame({"score": search.cv_results_["mean_test_score"], "ari": ari}, SETTINGS)
+    return pd.DataFrame(
+        {
+            "score": search.cv_results_["mean_test_score"],
+            "ari": ari,
+            "is_pick": np.arange(len(ari)) == select_within_standard_error(search.cv_results_),
+        },
+        SETTINGS,
+    )

@@ -8,7 +8,7 @@ import pytest
 from nbclient import NotebookClient
 
 from skimpute.cli._main import commands
-from tests.helpers import ROOT
+from tests.helpers import ROOT, get_reference_path
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -47,7 +47,9 @@ def test_command_lines_parse_and_links_resolve():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)
 @pytest.mark.slow
-def test_notebooks_run_and_draw(path, tmp_path):
+def test_notebooks_run_and_draw(path, tmp_path, monkeypatch):
+    if path.stem == "tutorial":
+        monkeypatch.setenv("SKIMPUTE_DATA", str(get_reference_path("data").parent))
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": str(tmp_path)}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -102,15 +102,16 @@ class OrderedCells:
                 yield chunk if is_cell.all() else chunk[is_cell]
 
     def _gather_rows(self, row_slice: slice) -> CSR:
-        entries = [(np.zeros(0, self.dtype), np.zeros(0, np.int32), np.zeros(0, np.int32))]
+        pieces, shape = [], (row_slice.stop - row_slice.start, self.shape[1])
         for rows, chunk in self._spilled:
             start, stop = max(row_slice.start, rows.start), min(row_slice.stop, rows.stop)
             if start < stop:
-                entries_coo = chunk[start - rows.start : stop - rows.start].tocoo(copy=False)
-                entries.append(
-                    (entries_coo.data, entries_coo.row + (start - row_slice.start), entries_coo.col)
+                piece = chunk[start - rows.start : stop - rows.start]
+                indptr = np.pad(
+                    piece.indptr, (start - row_slice.start, row_slice.stop - stop), "edge"
                 )
-        values, *coordinates = map(np.concatenate, zip(*entries, strict=True))
-        return sp.csr_matrix(
-            (values, coordinates), shape=(row_slice.stop - row_slice.start, self.shape[1])
-        )
+                pieces.append(sp.csr_matrix((piece.data, piece.indices, indptr), shape, self.dtype))
+        # Adding in pairs keeps the time near linear when a file by genes gives many pieces.
+        while len(pieces) > 1:
+            pieces.append(pieces.pop(0) + pieces.pop(0))
+        return pieces[0] if pieces else sp.csr_matrix(shape, dtype=self.dtype)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import anndata
 import pandas as pd
+from isal import isal_zlib
 
 
 @contextmanager
@@ -29,6 +30,7 @@ def translate_read_errors(path: Path) -> Iterator[None]:
             KeyError,
             UnicodeError,
             zlib.error,
+            isal_zlib.error,
             zipfile.BadZipFile,
             csv.Error,
             pd.errors.ParserError,

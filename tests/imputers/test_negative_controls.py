@@ -15,6 +15,7 @@ from skimpute.model_selection import split_molecules
 from skimpute.utils import to_csr
 from tests.helpers import SEEDS, assert_close, load_reference_dataset, to_array
 from tests.measures import (
+    ATLAS_SETS,
     UMI_SETS,
     compute_atlas_retention,
     compute_fractions,
@@ -133,6 +134,6 @@ def test_null_genes_and_markers_in_real_data(name):
 
 @pytest.mark.slow
 def test_mixed_atlas_keeps_each_tissues_gain():
-    joint, alone = np.transpose(list(compute_atlas_retention(0).values()))
-    assert min(joint / alone) >= 0.8
-    assert np.mean(joint / alone) >= 0.9
+    retention = list(compute_atlas_retention(dict.fromkeys(ATLAS_SETS), 0).values())
+    assert min(retention) >= 0.8
+    assert np.mean(retention) >= 0.9

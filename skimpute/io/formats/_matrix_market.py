@@ -108,9 +108,16 @@ def _map_features(path: Path, var: pd.DataFrame, genome: str | None) -> tuple[pd
 
 def _build_chunk(X: sp.coo_matrix, columns: Array, n_columns: int) -> tuple[int, CSR]:
     """Return the first row that has entries, and the rows from there to the last as CSR."""
-    first, last, new_columns = int(X.row.min()), int(X.row.max()), columns[X.col]
-    is_kept = new_columns >= 0
-    coordinates = (X.row[is_kept] - first, new_columns[is_kept])
+    first, last, new_columns = (
+        int(X.row.min()),
+        int(X.row.max()),
+        columns.astype(np.int32).take(X.col),
+    )
+    values, rows = X.data, X.row - first
+    if columns.min() < 0:
+        values, rows, new_columns = (
+            array[new_columns >= 0] for array in (values, rows, new_columns)
+        )
     return first, to_narrowest_csr(
-        sp.coo_matrix((X.data[is_kept], coordinates), (last - first + 1, n_columns))
+        sp.csr_matrix((values, (rows, new_columns)), (last - first + 1, n_columns))
     )

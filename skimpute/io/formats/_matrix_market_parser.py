@@ -17,9 +17,9 @@ import scipy.io
 import scipy.sparse as sp
 
 from skimpute.io._compression import open_binary
+from skimpute.utils import Array, compile_kernel
 
 _CHUNK_BYTES = 2**26
-_DIGITS_AND_BLANKS = b"0123456789 \t\r\n"
 _NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _MALFORMED = re.compile(rb"[^-+.eE0-9 \t\r\n]|\.\d*\.|[eE](?![-+]?\d+\s)|[-+](?<![eE\s][-+])")
 _MAX_HEADER_LINE = 10**6
@@ -78,17 +78,22 @@ def read_header(path: Path) -> MatrixHeader:
         return _parse_header(path, stream)
 
 
-def _count_entries(text: bytes, n_fields: int) -> int | None:
-    """Return the entry count, or ``None`` unless each line is blank or ``n_fields`` numbers."""
-    if text.translate(None, _DIGITS_AND_BLANKS) and _MALFORMED.search(b" " + text):
-        return None
-    characters = np.frombuffer(text, np.uint8)
-    is_field = characters > ord(" ")
-    field_ends = np.flatnonzero(is_field[:-1] > is_field[1:])
-    field_counts = np.diff(
-        np.searchsorted(field_ends, np.flatnonzero(characters == ord("\n"))), prepend=0
-    )
-    return len(field_ends) // n_fields if np.isin(field_counts, (0, n_fields)).all() else None
+@compile_kernel()
+def _scan_lines(characters: Array, n_fields: int) -> tuple[int, int, bool, bool]:
+    """Count the lines and fields. Also tell if lines are blank or full, and fields digits."""
+    n_lines = n_all_fields = n_line_fields = 0
+    was_field, is_regular, is_integer = False, True, True
+    for character in characters:
+        is_field = character > 32
+        n_line_fields += is_field & (not was_field)
+        is_integer &= (
+            ((character >= 48) & (character <= 57)) | (character == 32) | (character == 10)
+        )
+        was_field = is_field
+        if character == 10:
+            is_regular &= n_line_fields == 0 or n_line_fields == n_fields
+            n_lines, n_all_fields, n_line_fields = n_lines + 1, n_all_fields + n_line_fields, 0
+    return n_lines, n_all_fields, is_regular, is_integer
 
 
 def _find_invalid_line(text: bytes, n_fields: int, first_line: int) -> str:
@@ -118,7 +123,11 @@ def iter_entries(path: Path) -> Iterator[sp.coo_matrix]:
         prefix = f"{path} cannot be read as a Matrix Market file:"
         while text := stream.read(_CHUNK_BYTES if is_coordinate else -1) + stream.readline():
             text = text if text.endswith(b"\n") else text + b"\n"
-            if (n_entries := _count_entries(text, n_fields)) is None:
+            n_new_lines, n_all_fields, is_regular, is_integer = _scan_lines(
+                np.frombuffer(text, np.uint8), n_fields
+            )
+            n_entries = n_all_fields // n_fields
+            if not is_regular or (not is_integer and _MALFORMED.search(b" " + text)):
                 raise ValueError(f"{prefix} {_find_invalid_line(text, n_fields, n_lines + 1)}")
             sizes = [*header.shape, *[min(n_entries, remaining)] * is_coordinate]
             # The field is always "real", as SciPy reads an integer 1e+05 as 1.
@@ -128,7 +137,10 @@ def iter_entries(path: Path) -> Iterator[sp.coo_matrix]:
             )
             try:
                 chunk = scipy.io.mmread(
-                    io.BytesIO(head.encode() + (_rewrite_indices(text) if b"e+" in text else text))
+                    io.BytesIO(
+                        head.encode()
+                        + (_rewrite_indices(text) if not is_integer and b"e+" in text else text)
+                    )
                 )
             except (ValueError, OverflowError) as error:
                 line = re.match(r"Line (\d+)(.*)", str(error))
@@ -136,7 +148,7 @@ def iter_entries(path: Path) -> Iterator[sp.coo_matrix]:
                 raise ValueError(f"{prefix} {detail}") from None
             yield sp.coo_matrix(chunk)
             remaining = remaining - n_entries if is_coordinate else 0
-            n_lines = n_lines + text.count(b"\n")
+            n_lines = n_lines + n_new_lines
         if remaining > 0:
             raise ValueError(
                 f"{prefix} Truncated file; it declares {header.shape[0]:,} x {header.shape[1]:,} "

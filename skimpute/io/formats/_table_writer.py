@@ -12,10 +12,10 @@ from sklearn.utils import gen_batches
 from skimpute.io._arguments import ResultStream
 from skimpute.io._compression import compress_member
 from skimpute.io._text import escape_formula
-from skimpute.utils import Array
+from skimpute.utils import Array, map_in_threads
 
 #: Entries that are formatted at once.
-_FORMAT_ENTRIES = 2**22
+_FORMAT_ENTRIES = 2**20
 
 
 def _format_names(names: Iterable[object], separator: str) -> list[str]:
@@ -27,11 +27,17 @@ def _format_names(names: Iterable[object], separator: str) -> list[str]:
     ]
 
 
-def _format_values(values: Array, separator: str) -> str:
-    # Zeros are most of the table, and need no formatting.
-    texts, nonzero = np.full(len(values), "0", object), np.flatnonzero(values)
-    texts[nonzero] = [text.removesuffix(".0") for text in map(str, values[nonzero])]
-    return separator.join(texts)
+def _format_lines(names: list[str], values: Array, separator: str) -> bytes:
+    """Return one line per row of ``values``, each value as its shortest exact decimal."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    rows = pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), values.shape[1])
+    texts = pc.binary_join(rows.cast(pa.list_(pa.string())), separator).cast(pa.binary())
+    return b"".join(
+        b"%s%s\n" % (f"{name}{separator}".encode(), text)
+        for name, text in zip(names, texts.to_pylist(), strict=True)
+    )
 
 
 def write_table(path: Path, result: ResultStream) -> None:
@@ -48,14 +54,16 @@ def write_table(path: Path, result: ResultStream) -> None:
             tiles.append((spill.tell(), chunk.shape[0], chunk.dtype))
             spill.write((chunk.toarray() if sp.issparse(chunk) else chunk).T.tobytes())
         file.write(encode(f"{separator.join(['gene', *cells])}\n".encode()))
-        for rows in gen_batches(len(genes), max(_FORMAT_ENTRIES // len(cells), 1)):
+
+        def read_rows(rows: slice) -> tuple[list[str], Array]:
             pieces = []
             for offset, n_cells, dtype in tiles:
                 spill.seek(offset + rows.start * n_cells * dtype.itemsize)
                 data = spill.read((rows.stop - rows.start) * n_cells * dtype.itemsize)
                 pieces.append(np.frombuffer(data, dtype).reshape(-1, n_cells))
-            lines = (
-                f"{gene}{separator}{_format_values(values, separator)}\n"
-                for gene, values in zip(genes[rows], np.hstack(pieces), strict=True)
-            )
-            file.write(encode("".join(lines).encode()))
+            return genes[rows], np.hstack(pieces)
+
+        tasks = map(read_rows, gen_batches(len(genes), max(_FORMAT_ENTRIES // len(cells), 1)))
+        file.writelines(
+            map_in_threads(lambda task: encode(_format_lines(*task, separator)), tasks, None)
+        )

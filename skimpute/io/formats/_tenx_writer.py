@@ -1,6 +1,7 @@
 """Writing a 10x-style directory, which Seurat reads."""
 
 import io
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,10 @@ import scipy.io
 import scipy.sparse as sp
 
 from skimpute.io._arguments import ResultStream
-from skimpute.io._compression import compress_member
+from skimpute.io._compression import compress_member, store_member
 from skimpute.io._features import get_feature_types
 from skimpute.io._output import TENX_FILES
-from skimpute.utils import to_csr
+from skimpute.utils import Matrix, map_in_threads, to_csr
 
 
 def write_10x_mtx(path: Path, result: ResultStream) -> None:
@@ -35,22 +36,34 @@ def write_10x_mtx(path: Path, result: ResultStream) -> None:
         text = (
             f"%%MatrixMarket matrix coordinate real general\n%{' ' * (60 - len(sizes))}\n{sizes}\n"
         )
-        return compress_member(text.encode(), level=0)
+        return store_member(text.encode())
+
+    def format_chunk(task: tuple[int, Matrix]) -> tuple[bytes, int]:
+        first_row, chunk = task
+        entries, text = to_csr(chunk, chunk.dtype).tocoo(copy=False), io.BytesIO()
+        coordinates = entries.col, entries.row + first_row
+        scipy.io.mmwrite(
+            text,
+            sp.coo_matrix((entries.data, coordinates), (len(var), len(cells))),
+            symmetry="general",
+        )
+        text.seek(0)
+        # Skip this chunk's own comments and its line of sizes.
+        while text.readline().startswith(b"%"):
+            pass
+        return compress_member(text.getbuffer()[text.tell() :]), entries.nnz
 
     with matrix.open("wb") as out:
-        out.write(build_header(0))
-        n_values = first_row = 0
-        for chunk in chunks:
-            entries = to_csr(chunk, chunk.dtype).tocoo()
-            coordinates = (entries.col, entries.row + first_row)
-            text = io.BytesIO()
-            placed = sp.coo_matrix((entries.data, coordinates), shape=(len(var), len(cells)))
-            scipy.io.mmwrite(text, placed, symmetry="general")
-            text.seek(0)
-            # Skip this chunk's own comments and its line of sizes.
-            while text.readline().startswith(b"%"):
-                pass
-            out.write(compress_member(text.read()))
-            n_values, first_row = n_values + entries.nnz, first_row + chunk.shape[0]
+        out.write(build_header(n_values := 0))
+        for member, n_entries in map_in_threads(format_chunk, _iter_with_offsets(chunks), None):
+            out.write(member)
+            n_values += n_entries
         out.seek(0)
         out.write(build_header(n_values))
+
+
+def _iter_with_offsets(chunks: Iterable[Matrix]) -> Iterator[tuple[int, Matrix]]:
+    first_row = 0
+    for chunk in chunks:
+        yield first_row, chunk
+        first_row += chunk.shape[0]
