@@ -125,7 +125,7 @@ def list_replicate_columns(obs: pd.DataFrame) -> dict[str, pd.Series]:
     Biological units come before libraries. Among them the coarsest comes first, since the samples
     of one donor are not independent.
     """
-    columns = {}
+    columns: dict[str, pd.Series] = {}
     for words in (_SAMPLE_WORDS, _LIBRARY_WORDS):
         names = [name for name in obs if is_batch_name(name) and split_name(name) & words]
         columns |= {name: obs[name] for name in sorted(names, key=lambda name: obs[name].nunique())}

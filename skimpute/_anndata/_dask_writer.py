@@ -27,6 +27,7 @@ def _store_chunk(
     """Write dense layers to ``arrays``, and sparse ones to files in ``directory``."""
     layers, summary = function(chunk, rows)
     row_nnz = {}
+    values: Any
     for index, (name, values) in enumerate(layers.items()):
         if not sp.issparse(values):
             arrays[name][rows] = values

@@ -22,6 +22,7 @@ from skimpute.utils import (
     get_thread_count,
     import_extra,
     safe_divide,
+    to_csr,
 )
 
 #: The fewest cells and samples that each of the two values needs in a group.
@@ -75,10 +76,11 @@ def find_differential_genes(
     source = open_source(adata)
     values = get_column(source.obs, "column", column)
     arms = np.full(len(values), -1)
-    for arm, (name, value) in enumerate((("reference", reference), ("test", test))):
+    for arm, (parameter, value) in enumerate((("reference", reference), ("test", test))):
         if not (is_member := values.isin([value]).to_numpy()).any() or test == reference:
             raise ValueError(
-                f"{name}={value!r} is not valid: give two different values of obs[{column!r}], "
+                f"{parameter}={value!r} is not valid: give two different values of "
+                f"obs[{column!r}], "
                 f"which has {values.dropna().unique().tolist()[:20]}."
             )
         arms[is_member] = arm
@@ -93,7 +95,7 @@ def find_differential_genes(
             stacklevel=2,
         )
     else:
-        cells["sample"] = pd.factorize(samples, sort=True)[0]
+        cells["sample"] = pd.factorize(samples.astype(str).mask(samples.isna()), sort=True)[0]
         cells.loc[cells["sample"] < 0, "group"] = -1
         is_paired = bool((cells[cells["group"] >= 0].groupby("sample")["arm"].nunique() == 2).all())
         if is_paired:
@@ -121,7 +123,7 @@ def find_differential_genes(
         results = (
             _test_cells(source, cells)
             if samples is None
-            else _test_samples(source, cells, is_paired)
+            else _test_samples(source, cells, is_paired, [str(reference), str(test)])
         )
         for result, group in zip(
             tqdm(results, "Testing", len(tested), disable=len(tested) < 2, leave=False),
@@ -178,7 +180,7 @@ def _test_cells(source: AnnDataSource, cells: pd.DataFrame) -> Iterator[pd.DataF
         fractions, totals = to_fractions(chunk), compute_row_totals(chunk)
         return [
             fractions,
-            fractions.power(2),
+            to_csr(fractions).power(2),
             np.column_stack([np.ones(len(totals)), safe_divide(1, totals)]),
         ]
 
@@ -211,7 +213,7 @@ def _test_cells(source: AnnDataSource, cells: pd.DataFrame) -> Iterator[pd.DataF
 
 
 def _test_samples(
-    source: AnnDataSource, cells: pd.DataFrame, is_paired: bool
+    source: AnnDataSource, cells: pd.DataFrame, is_paired: bool, values: list[str]
 ) -> Iterator[pd.DataFrame]:
     import_extra("pydeseq2", "deseq")
     codes, units = _encode_units(cells)
@@ -221,17 +223,21 @@ def _test_samples(
     members = list(units.groupby("group").indices.values())
     n_processes = min(len(members), n_cores := get_thread_count(None))
     tasks = (
-        delayed(_run_deseq)(sums[rows], units.iloc[rows], is_paired, n_cores // n_processes)
+        delayed(_run_deseq)(sums[rows], units.iloc[rows], is_paired, values, n_cores // n_processes)
         for rows in members
     )
     yield from Parallel(n_processes, return_as="generator")(tasks)
 
 
-def _run_deseq(sums: Array, units: pd.DataFrame, is_paired: bool, n_processes: int) -> pd.DataFrame:
+def _run_deseq(
+    sums: Array, units: pd.DataFrame, is_paired: bool, values: list[str], n_processes: int
+) -> pd.DataFrame:
     from pydeseq2.dds import DeseqDataSet
     from pydeseq2.ds import DeseqStats
 
     genes, metadata = np.flatnonzero(sums.any(axis=0)), units.astype(str).rename(index=str)
+    # PyDESeq2's p-values depend slightly on which level sorts first, so the user's values are kept.
+    metadata["arm"] = np.take(values, units["arm"])
     dataset = DeseqDataSet(
         counts=pd.DataFrame(sums[:, genes], metadata.index, genes.astype(str)),
         metadata=metadata,
@@ -242,7 +248,7 @@ def _run_deseq(sums: Array, units: pd.DataFrame, is_paired: bool, n_processes: i
         quiet=True,
     )
     dataset.deseq2()
-    statistics = DeseqStats(dataset, ["arm", "1", "0"], n_cpus=n_processes, quiet=True)
+    statistics = DeseqStats(dataset, ["arm", *values[::-1]], n_cpus=n_processes, quiet=True)
     statistics.summary()
     return statistics.results_df.rename(
         columns={"log2FoldChange": "log2_fold_change", "padj": "qvalue"}

@@ -72,7 +72,7 @@ def run_impute(
             "and --device to `skimpute fit`."
         )
     check_output(output, inputs.sources, force=force, is_directory=output_format.is_directory)
-    imputer = (
+    imputer: Any = (
         load_model(model, split_names(trust))
         if model
         else method and build_estimator(method, **options)

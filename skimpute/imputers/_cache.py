@@ -66,7 +66,7 @@ def _iter_identity(value: Any, visited: dict[int, Any]) -> Iterator[Any]:
         )
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         # joblib's MD5 takes several times as long.
-        yield value.shape, value.dtype.str, hashlib.sha1(np.ascontiguousarray(value)).digest()
+        yield value.shape, value.dtype.str, hashlib.sha1(np.ascontiguousarray(value).data).digest()
     elif isinstance(value, list | tuple | dict):
         yield type(value).__name__, len(value)
         members = value.items() if isinstance(value, dict) else value

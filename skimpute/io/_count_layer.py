@@ -2,7 +2,7 @@
 
 import logging
 import re
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import anndata
 
@@ -11,7 +11,7 @@ from skimpute.io._inspection import LayerInspection, inspect_layer, read_inspect
 from skimpute.io._layers import RAW, format_layer, list_matrices, load_frame, open_layer
 from skimpute.io._result_fields import list_result_fields
 from skimpute.preprocessing import CountRecovery, is_integer_valued
-from skimpute.utils import CSR, ChunkedMatrix, NotCountsError
+from skimpute.utils import CSR, ChunkedMatrix, Converter, NotCountsError
 
 _COUNT_NAME = re.compile("count|umi|raw", re.IGNORECASE)
 #: Layers of RNA velocity hold only part of each cell's counts, and SCTransform's are estimates.
@@ -123,8 +123,10 @@ def _rank_layers(inspections: _Inspections) -> list[str | None]:
 def open_counts(adata: anndata.AnnData, layer: str | None) -> CountLayer:
     """Open ``layer``, or without one the matrix that ranks first, and log what was seen."""
     logger = logging.getLogger("skimpute")
-    inspections = _inspect_layers(adata) if layer is None else {layer: inspect_layer(adata, layer)}
-    best = _rank_layers(inspections) if layer is None else [layer]
+    inspections: _Inspections = (
+        _inspect_layers(adata) if layer is None else {layer: inspect_layer(adata, layer)}
+    )
+    best: list[str | None] = _rank_layers(inspections) if layer is None else [layer]
     if not best and None in inspections and not inspections[None].error:
         # An empty X is reported as such later.
         best = [None]
@@ -179,7 +181,7 @@ def open_counts(adata: anndata.AnnData, layer: str | None) -> CountLayer:
         )
     return CountLayer(
         name,
-        matrix.convert(recovery) if recovery else matrix,
+        matrix.convert(cast(Converter, recovery)) if recovery else matrix,
         counts,
         recovery.describe() if recovery else "",
     )

@@ -74,7 +74,7 @@ def _find_declared_types(var: pd.DataFrame) -> Iterator[tuple[Array, Array]]:
         if (
             name == "feature_types"
             or present & set(_GENE_TYPES[:4])
-            or (present - others and all(map(_OTHER_TYPE.fullmatch, others)))
+            or (present and all(map(_OTHER_TYPE.fullmatch, others)))
         ):
             types = [
                 GENE_EXPRESSION if word in _GENE_TYPES else value.strip()

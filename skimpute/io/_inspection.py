@@ -20,6 +20,7 @@ from skimpute.utils import CSR, Array, NotCountsError, compute_row_totals, selec
 
 _MAX_INSPECTED_ROWS = 1000
 _MAX_BATCHES = 200
+_MIN_JUDGED_VALUES = 20
 
 
 class LayerInspection(NamedTuple):
@@ -56,7 +57,7 @@ def inspect_layer(adata: anndata.AnnData, layer: str | None) -> LayerInspection:
         fractional = sample[~is_integer]
         if is_standardized(fractional):
             finding = "is scaled to a variance of 1 per gene"
-        elif recovery or is_log_transformed(fractional):
+        elif recovery or is_log_transformed(_select_evidence(sample, is_integer)):
             finding = (
                 "looks log-normalised or otherwise transformed (fractions of at most "
                 f"{fractional.data.max():.3g}), and does not convert back to integer counts"
@@ -67,6 +68,11 @@ def inspect_layer(adata: anndata.AnnData, layer: str | None) -> LayerInspection:
             return LayerInspection(sample)
         return LayerInspection(None, error=finding + _describe_rows(obs, ~is_integer))
     return LayerInspection(counts, recovery and recovery._replace(columns=columns))
+
+
+def _select_evidence(sample: CSR, is_integer: Array) -> CSR:
+    """Return the rows that are not integer, if they have enough values to be judged alone."""
+    return sample[~is_integer] if sample[~is_integer].nnz >= _MIN_JUDGED_VALUES else sample
 
 
 def _describe_rows(obs: pd.DataFrame, is_affected: Array) -> str:

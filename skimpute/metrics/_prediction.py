@@ -14,6 +14,7 @@ from skimpute.utils import (
     safe_divide,
     take_columns,
     take_entries,
+    to_csr,
 )
 
 
@@ -88,7 +89,7 @@ def masking_gain(masked: Matrix, hidden: Matrix, imputed: Matrix) -> float:
     masked, hidden, imputed = _check_inputs(masked, hidden, imputed)
     if hidden.nnz == 0:
         return 0.0
-    logs = imputed.log1p() if sp.issparse(imputed) else np.log1p(imputed)
+    logs = to_csr(imputed).log1p() if sp.issparse(imputed) else np.log1p(imputed)
     truth, predictions = np.log1p(hidden.data.astype(np.float64)), _take_entries(logs, hidden)
     total_squares = np.square(logs.data if sp.issparse(logs) else logs).sum(dtype=np.float64)
     zero_squares = total_squares - (predictions**2).sum() - (_take_entries(logs, masked) ** 2).sum()

@@ -8,7 +8,10 @@ from skimpute.utils import Array, Matrix
 
 def check_same_shape(*matrices: Matrix) -> list[Array]:
     """Return matrices of one shape as dense float64 arrays."""
-    arrays = [np.asarray(X.toarray() if sp.issparse(X) else X, np.float64) for X in matrices]
+    arrays = [
+        np.asarray(sp.csr_matrix(X).toarray() if sp.issparse(X) else X, np.float64)
+        for X in matrices
+    ]
     shapes = [array.shape for array in arrays]
     if len(set(shapes)) > 1 or len(shapes[0]) != 2:
         raise ValueError(f"The matrices must all be cells x genes, of one shape; got {shapes}.")

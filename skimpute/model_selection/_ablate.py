@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from sklearn.base import clone
 
-from skimpute.imputers import METHODS
+from skimpute.imputers import CPARIImputer, StackingDenoiser, TsImputer
 from skimpute.model_selection._evaluation import UNIMPUTED, evaluate_estimators
 from skimpute.utils import Estimator, Matrix
 
@@ -54,7 +54,7 @@ def ablate(
     >>> ablate(CPARIImputer(), X, scoring=[], n_seeds=1)["method"][:3].tolist()
     ['full', 'NBNR: no blocks, no relative', 'YBNR: no relative']
     """
-    if not isinstance(imputer, tuple(METHODS.values())):
+    if not isinstance(imputer, TsImputer | CPARIImputer | StackingDenoiser):
         raise TypeError(
             "ablate takes a TsImputer, CPARIImputer or StackingDenoiser, "
             f"not {type(imputer).__name__}. Use compare for other transformers."

@@ -24,6 +24,7 @@ from skimpute.utils import (
     find_nearest_neighbors,
     safe_divide,
     sample_indices,
+    to_dense,
 )
 
 _MAX_POINTS = 5000
@@ -126,7 +127,7 @@ def genes_on_embedding(
     indices, names = resolve_genes(adata, genes)
     matrices = get_counts(adata), get_counts(adata, key)
     rows, points, _ = _embed_cells(adata, None, method)
-    logs = np.array([log_normalize(X[rows], 1e4)[:, indices].toarray() for X in matrices])
+    logs = np.array([to_dense(log_normalize(X[rows], 1e4)[:, indices]) for X in matrices])
     if axes is None:
         import matplotlib.pyplot as plt
 
@@ -273,14 +274,14 @@ def markers(
     ax.figure.colorbar(
         dots, ax=ax, label="Level, relative to the highest group", shrink=0.8, pad=0.02
     )
-    sizes = (0.1, 0.5, 1.0)
+    fractions = (0.1, 0.5, 1.0)
     handles = [
         Line2D([], [], marker="o", markersize=(_DOT_AREA * size) ** 0.5, color=GREY, linestyle="")
-        for size in sizes
+        for size in fractions
     ]
     ax.legend(
         handles,
-        [f"{size:.0%}" for size in sizes],
+        [f"{size:.0%}" for size in fractions],
         title="Cells with the gene",
         loc="lower right",
         bbox_to_anchor=(1, 1),

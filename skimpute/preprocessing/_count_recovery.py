@@ -1,5 +1,6 @@
 """Exact recovery of counts from normalised, log or square-root values."""
 
+from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from skimpute.utils import (
     check_values,
     compile_kernel,
     replace_data,
+    select_spaced_indices,
     take_columns,
 )
 
@@ -40,6 +42,9 @@ _MAX_EXPONENT = 50
 _MIN_RAW_VALUES, _MIN_RAW_MAXIMUM = 5, 3
 #: A row with fewer values fits some transform by chance.
 _MIN_EVIDENT_VALUES = 10
+_N_TRIED_ROWS = 17
+#: A smaller fraction of rows that are scaled integers says nothing about the others.
+_MIN_SCALED_ROWS = 0.1
 
 
 class Inversion(NamedTuple):
@@ -72,6 +77,8 @@ class Inversion(NamedTuple):
             self.is_scaled,
         )
         is_recovered &= _reduce_rows(np.maximum, X, counts) <= MAX_VALUE
+        # Values beyond any logarithm were clipped, and would all pass for counts of 1.
+        is_recovered &= _reduce_rows(np.maximum, X, values) < maximum
         return replace_data(
             X, np.where(np.repeat(is_recovered, np.diff(X.indptr)), counts, X.data).astype(X.dtype)
         ), is_recovered
@@ -209,6 +216,16 @@ def _find_inversion(X: CSR) -> Inversion | None:
     return None
 
 
+def _iter_row_inversions(X: CSR) -> Iterator[Inversion]:
+    """Yield the inversions of a few single rows."""
+    rows = np.flatnonzero(np.diff(X.indptr) >= _MIN_EVIDENT_VALUES)
+    for row in rows[select_spaced_indices(len(rows), _N_TRIED_ROWS)]:
+        if (inversion := _find_inversion(X[[row]])) and inversion.recover(X[[row]])[
+            0
+        ].data.max() >= _MIN_RAW_MAXIMUM:
+            yield inversion
+
+
 def find_count_recovery(X: CSR) -> CountRecovery | None:
     """Return the recovery of the rows of ``X`` that need one, or ``None`` if it recovers none.
 
@@ -220,18 +237,22 @@ def find_count_recovery(X: CSR) -> CountRecovery | None:
     is_mixed = bool(_find_raw_rows(X).any())
     remaining = X[~find_integer_rows(X)] if is_mixed else X
     inversions = [inversion] if remaining.nnz and (inversion := _find_inversion(remaining)) else []
-    if not inversions:
-        while (
-            (sizes := np.diff(remaining.indptr)).max(initial=0) >= _MIN_EVIDENT_VALUES
-            and (inversion := _find_inversion(remaining[[sizes.argmax()]]))
-            and inversion not in inversions
-        ):
-            inversions.append(inversion)
-            remaining = remaining[~inversion.recover(remaining)[1]]
+    # Scaled counts also pass for the square roots of scaled counts.
+    if not inversions or inversions[0].transform == "square root":
+        inversions = sorted(
+            {*inversions, *_iter_row_inversions(remaining)},
+            key=lambda i: (i.transform != SCALING, i),
+        )
     recovery = CountRecovery(tuple(inversions), is_mixed)
     if all(inversion.transform == SCALING for inversion in inversions):
         counts, is_recovered = recovery.recover(X)
-        return recovery if inversions and is_recovered.all() and is_umi_like(counts) else None
+        return (
+            recovery
+            if inversions
+            and is_recovered.mean() > _MIN_SCALED_ROWS
+            and is_umi_like(counts[is_recovered])
+            else None
+        )
     return recovery
 
 

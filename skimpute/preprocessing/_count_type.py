@@ -78,7 +78,7 @@ def is_standardized(X: CSR) -> bool:
     if X.shape[0] < _N_TOP_GENES or is_integer_valued(X.data):
         return False
     detected, _, variance = compute_gene_moments(X)
-    top = select_top_indices(detected, max(np.count_nonzero(detected) // 10, _N_TOP_GENES))
+    top = select_top_indices(detected, max(int(np.count_nonzero(detected)) // 10, _N_TOP_GENES))
     return bool(np.mean(np.abs(variance[top] - 1) < _MAX_VARIANCE_ERROR) > 0.9)
 
 

@@ -1,6 +1,6 @@
 """Library-size normalisation with ``log1p``, and its inverse."""
 
-from typing import Self
+from typing import Any, Self, cast
 
 import numpy as np
 import scipy.sparse as sp
@@ -49,7 +49,7 @@ def log_normalize(X: Matrix, target_sum: float, totals: Array | None = None) -> 
     out = scale_rows(
         X, safe_divide(target_sum, compute_row_totals(X) if totals is None else totals)
     )
-    values = out.data if sp.issparse(out) else out
+    values: Any = out.data if sp.issparse(out) else out
     map_row_slices(lambda rows: _apply_log1p(values[rows]), len(values), values.size)
 
     return out
@@ -111,7 +111,9 @@ class LogNormalizer(CountsInputMixin, OneToOneFeatureMixin, TransformerMixin, Ba
             return log_normalize(X.astype(dtype, copy=False), self.target_sum)
         out = log_normalize(to_csr(X, dtype), self.target_sum)
         # The pattern is copied so that editing the result cannot corrupt the input.
-        return type(X)((out.data, out.indices.copy(), out.indptr.copy()), shape=out.shape)
+        return cast(Any, type(X))(
+            (out.data, out.indices.copy(), out.indptr.copy()), shape=out.shape
+        )
 
     def __sklearn_tags__(self) -> CountTags:
         tags = super().__sklearn_tags__()

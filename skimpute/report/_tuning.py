@@ -65,10 +65,8 @@ def search_parameters(
 
     Returns the table, and the advice in words.
     """
-    X, settings = (
-        source.draw_sample(MAX_TUNING_CELLS, make_rng(seed)).X,
-        [{}, *ParameterGrid(_GRIDS[method])],
-    )
+    X = source.draw_sample(MAX_TUNING_CELLS, make_rng(seed)).X
+    settings: list[dict[str, Any]] = [{}, *ParameterGrid(_GRIDS[method])]
     is_molecular = (
         not get_tags(imputer).preserves_observed
         and source.count_type == "umi"

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 
 from skimpute.utils.jit import compile_kernel
@@ -140,5 +141,5 @@ def convert_to_container(X: CSR, template: Matrix) -> Matrix:
     if sp.issparse(template):
         return sp.csr_array(X) if isinstance(template, sp.sparray) else X
     if hasattr(template, "iloc"):
-        return type(template)(X.toarray(), index=template.index, columns=template.columns)
+        return pd.DataFrame(X.toarray(), index=template.index, columns=template.columns)
     return X.toarray()

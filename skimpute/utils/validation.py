@@ -30,7 +30,7 @@ class NotCountsError(ValueError):
 
 def check_values(X: Matrix, cells: Array | range | None = None) -> None:
     """Reject negative and non-finite values of a CSR or dense matrix, naming the first."""
-    values = X.data if sp.issparse(X) else X
+    values: Any = X.data if sp.issparse(X) else X
     if values.size == 0 or (values.min() >= 0 and values.max() <= MAX_VALUE):
         return
     first_invalid = int(np.argmin((values >= 0) & (values <= MAX_VALUE)))

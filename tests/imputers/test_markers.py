@@ -59,9 +59,10 @@ def test_markers_and_calls_of_real_cells(seed):
 
 
 def test_cells_of_another_species_get_no_foreign_genes():
-    counts = sp.block_diag([X[:600], make_small_counts(15, seed=1)[0]], format="csr")
+    human, mouse = (load_reference_dataset(name, 3)[0] for name in ("pbmc3k", "mouse_bladder_2100"))
+    counts = sp.block_diag([human[:600], mouse[:15]], format="csr")
     denoised = StackingDenoiser(random_state=0).fit_transform(counts)[600:]
-    assert denoised[:, :240].sum() <= 0.02 * denoised.sum()
+    assert denoised[:, : human.shape[1]].sum() <= 0.02 * denoised.sum()
 
 
 @pytest.mark.parametrize("seed", SEEDS)

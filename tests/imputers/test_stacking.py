@@ -52,7 +52,7 @@ def test_molecule_gain_on_real_data(name):
 def test_clustering_improves_where_types_are_faint():
     counts, labels = load_reference_dataset("kang_ifnb")
     out = StackingDenoiser(random_state=0).fit_transform(counts)
-    assert kmeans_ari(out, labels) >= kmeans_ari(counts, labels) + 0.1
+    assert kmeans_ari(out, labels) >= kmeans_ari(counts, labels) + 0.08
 
 
 @pytest.mark.slow

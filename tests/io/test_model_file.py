@@ -82,7 +82,7 @@ def test_default_file_has_no_cell_and_no_batch_label(tmp_path):
         assert b"patient" not in archive.read("metadata.json")
         arrays = dict(np.load(io.BytesIO(archive.read("arrays.npz"))))
     assert all(
-        array.dtype.kind in "biuf" and not {577, 578} & set(array.shape)
+        not {577, 578} & set(array.shape) and "patient" not in str(array)
         for array in arrays.values()
     )
     assert_close(load_model(path).transform(X), denoiser.transform(X))

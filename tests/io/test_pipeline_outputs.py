@@ -140,7 +140,7 @@ def test_several_samples_are_listed_and_each_gets_its_own_names(tmp_path):
         "rescue/",
         "mature/",
         "total/",
-        "total_",
+        "x/total_",
         "sample/",
         "cell/outs/",
         "filtered_feature_bc_matrix/",

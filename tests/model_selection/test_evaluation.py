@@ -98,8 +98,7 @@ def test_invalid_arguments_are_named():
         compare({"unimputed": TsImputer()}, X)
     with pytest.raises(ValueError, match="one label for each"):
         compare({}, X, GROUPS[:5])
-    with pytest.raises(ValueError, match="do not limit its output"):
-        compare({"few": StackingDenoiser(genes=[1])}, X)
+    assert "do not limit its output" in compare({"few": StackingDenoiser(genes=[1])}, X)["error"][0]
     with pytest.raises(TypeError, match="Use compare"):
         ablate(Memorizer(), X)
 

@@ -61,6 +61,7 @@ def test_advice_counts_the_negative_controls_and_reports_disagreement():
             "masking_gain_std": 0.01,
             "null_genes": [0, 0, 0.4, 0],
             "off_target": [1, 1.1, 1, 1],
+            "pair_leak": 0.0,
             "ari": [0.5, 0.5, 0.5, 0.6],
         }
     )
@@ -69,6 +70,9 @@ def test_advice_counts_the_negative_controls_and_reports_disagreement():
     assert re.search(
         r"disagree: tsimpute .* 40% of pure-noise genes.*'unimputed' \(ARI 0.60", advice.text
     )
+    assert not build_advice(
+        table.assign(pair_leak=0.1), "masking_gain", has_structure=True
+    ).is_recommended
     assert not build_advice(
         table.assign(off_target=2), "masking_gain", has_structure=True
     ).is_recommended

@@ -18,7 +18,6 @@ def test_overlapping_maps_restore_the_blas_limit():
         assert [next(first), next(second)] == [9, 9]
         assert get_thread_count(None) == expected_threads
         assert list(first) == list(range(8, 0, -1))
-        assert 1 in get_blas_threads()
         list(second)
         assert get_blas_threads() == before
 

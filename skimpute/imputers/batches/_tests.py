@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import chdtrc, chdtri
+from scipy.special import chdtrc, chdtri, logit
 from scipy.stats import false_discovery_control
 from sklearn.utils import gen_batches
 
@@ -24,12 +24,18 @@ _STEP_ENTRIES = 2**20
 
 @compile_kernel(error_model="numpy")
 def compute_statistics(
-    observed: Array, expected: Array, variance: Array, sizes: Array, maxima: Array
+    observed: Array,
+    expected: Array,
+    variance: Array,
+    sizes: Array,
+    maxima: Array,
+    efficiency: Array,
 ) -> Array:
     """Return twice the exponent of Hoeffding's bound on each sum, by level, node and gene.
 
     The bound holds for any distribution of the cells' values with this variance, from 0 to
-    ``maxima``. For many cells the statistic is chi-squared; a few cannot make it large.
+    ``maxima``. For many cells the statistic is chi-squared; a few cannot make it large. It is
+    at least ``efficiency`` times the squared z-score.
     """
     out = np.zeros(observed.shape, np.float32)
     for level, node in np.ndindex(sizes.shape):
@@ -46,8 +52,20 @@ def compute_statistics(
                 p = total_variance / n / squares
                 q = min(p + abs(excess) / n * bound / squares, 1 - 1e-12)
                 divergence = q * np.log(q / p) + (1 - q) * np.log((1 - q) / max(1 - p, 1e-12))
-                out[level, node, j] = 2 * n * divergence
+                out[level, node, j] = max(
+                    2 * n * divergence, efficiency[level, node] * out[level, node, j]
+                )
     return out
+
+
+def _compute_efficiency(fractions: Array) -> Array:
+    """Return the variance of a sum over a random fraction of the cells, over its variance proxy.
+
+    By the inequality of Kearns and Saul, such a sum has Gaussian tails with that proxy, whatever
+    the cells' values are. It is tighter than Hoeffding's bound for a level with many of the cells.
+    """
+    fractions = np.clip(fractions, 1e-9, 0.499)
+    return np.asarray(-2 * logit(fractions) * fractions * (1 - fractions) / (1 - 2 * fractions))
 
 
 def _find_mixed_nodes(sizes: Array, nodes: Array) -> Array:
@@ -98,6 +116,7 @@ class LevelTest:
             to_dense(self.sizes)[:, :, None] * self.cell_variance[:, genes],
         )
         sizes = self.sizes @ nodes.T
+        efficiency = _compute_efficiency(safe_divide(sizes, sizes.sum(axis=0))) * self.relative
         if self.relative:
             # A level that holds most of a cluster's molecules also determines its expectation.
             variance *= np.maximum(1 - expected / (self.pooled[:, genes] + np.float32(1e-9)), 0)
@@ -112,7 +131,7 @@ class LevelTest:
             observed,
             expected,
             variance,
-            compute_statistics(observed, expected, variance, sizes, maxima),
+            compute_statistics(observed, expected, variance, sizes, maxima, efficiency),
         )
 
     def _map_genes(self, function: Callable[[Array], Array], genes: Array) -> Array:
@@ -153,8 +172,17 @@ class LevelTest:
         values = np.ones((*self.sizes.shape, len(genes)), np.float32)
         for node in np.unique(best):
             columns = np.flatnonzero(best == node)
-            in_sides = self._sum_nodes(genes[columns], sides[node :: len(nodes)])
-            ratios = _shrink_ratios(*in_sides, threshold=largest[is_discovery].min())
+            observed, _, variance, statistics = self._sum_nodes(
+                genes[columns], both := sides[node :: len(nodes)]
+            )
+            # The test's scale per cluster absorbs part of an effect that shifts cells between
+            # clusters. The factors must restore that part too.
+            expected = to_dense(both) @ self.sums.expected.take(genes[columns], axis=2)
+            if self.relative:
+                expected *= safe_divide(observed.sum(axis=0), expected.sum(axis=0))
+            ratios = _shrink_ratios(
+                observed, expected, variance, statistics, threshold=largest[is_discovery].min()
+            )
             ratios[:, 1, outer[node, columns] <= 0] = 1
             values[:, :, columns] = ratios[:, np.where(nodes[node], 0, 1)]
         return genes, values

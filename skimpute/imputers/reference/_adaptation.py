@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from typing import Any
 
 import numpy as np
 from sklearn.base import clone
@@ -60,7 +61,7 @@ def adapt_reference(
         check_batch_memory(batch, model.n_features)
     seed = estimator.random_state if isinstance(estimator.random_state, int | np.integer) else 0
     own = clone(estimator).set_params(random_state=seed)
-    fields = {
+    fields: dict[str, Any] = {
         "n_features": matrix.shape[1],
         "genes": alignment.map_genes(model.genes),
         "alignment": alignment,
@@ -165,15 +166,13 @@ def _find_outliers(
     has_counts = X.shape[0] > 1 and take_columns(training, model.genes).nnz > 0
     own = estimator.fit_model(ChunkedMatrix(training), None, count_type) if has_counts else model
     is_matched, columns = alignment.columns[model.genes] >= 0, alignment.map_genes(model.genes)
-    # Both are scaled to the sample's level of each gene, which batch factors restore.
-    scales = [
-        estimate_gene_scale(ChunkedMatrix(training), m.predict_expected) for m in (own, model)
-    ]
+    # A smoother of logs underestimates counts.
+    own_scale = estimate_gene_scale(ChunkedMatrix(training), own.predict_expected)
 
-    def predict_pair(chunk: CSR) -> tuple[Array, Array]:
+    def predict_pair(model_scale: Array, chunk: CSR) -> tuple[Array, Array]:
         pair, completed = np.zeros((2, *chunk.shape), np.float32), alignment.complete_rows(chunk)
         totals = compute_row_totals(take_columns(chunk, columns))
-        for out, member, scale in zip(pair, (own, model), scales, strict=True):
+        for out, member, scale in zip(pair, (own, model), (own_scale, model_scale), strict=True):
             values = (member.predict_expected(completed)[1] * scale)[:, is_matched]
             out[:, columns] = scale_rows(values, safe_divide(totals, values.sum(axis=1)))
         return pair[0], pair[1]
@@ -181,6 +180,22 @@ def _find_outliers(
     is_imputed = np.isin(np.arange(X.shape[1]), columns)
     held_out = drop_zeros(scale_entries(test, np.ones(test.shape[0]), is_imputed))
     strata = is_imputed.astype(int)
-    return compare_predictions(
-        X, test, held_out, predict_pair, strata, ~is_imputed, model.chunk_size, rng
-    )
+
+    def compare_at_levels(cells: CSR) -> ReferenceGroups:
+        """Scale the reference to each gene's level in ``cells``, which batch factors restore."""
+        scale = estimate_gene_scale(
+            ChunkedMatrix(to_csr(alignment.complete_rows(cells))), model.predict_expected
+        )
+        return compare_predictions(
+            X,
+            test,
+            held_out,
+            partial(predict_pair, scale),
+            strata,
+            ~is_imputed,
+            model.chunk_size,
+            rng,
+        )
+
+    others = X[1::2] if X.shape[0] > 1 else X
+    return compare_at_levels(compare_at_levels(others).select_inliers(others))

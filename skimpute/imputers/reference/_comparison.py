@@ -53,7 +53,8 @@ class ReferenceGroups(NamedTuple):
     weights: Array
     #: The mean of ``weights`` over each group's molecules.
     mean_weights: Array
-    is_outlier: Array
+    #: The mean of the reference's weights for all genes together and for the contested genes.
+    scores: Array
     #: The fraction of the cells in each group.
     fractions: Array
     #: What the mixture gains over the own fit, in millinats per held-out molecule.
@@ -62,6 +63,20 @@ class ReferenceGroups(NamedTuple):
     def predict(self, X: CSR) -> Array:
         """Return the group of each row of the counts ``X``."""
         return predict_centroids(self.embedding.transform(X), self.centroids)
+
+    @property
+    def is_outlier(self) -> Array:
+        """Whether the reference is of no use for each group."""
+        return np.asarray(self.scores < _OUTLIER_WEIGHT)
+
+    def select_inliers(self, X: CSR) -> CSR:
+        """Return the half of the rows that the reference suits best.
+
+        They give the sample's level of each gene, which a cell type that the reference lacks
+        distorts.
+        """
+        scores = self.scores[self.predict(X)]
+        return X[scores >= np.median(scores)]
 
 
 def compare_predictions(
@@ -135,7 +150,7 @@ def compare_predictions(
     )
     weights[:, -1] = _compute_posterior_mean(likelihood[:, :, -1])
     overall = _compute_posterior_mean(likelihood.sum(axis=2))
-    is_outlier = (overall + weights[:, -1]) / 2 < _OUTLIER_WEIGHT
+    scores = (overall + weights[:, -1]) / 2
     # Weights that differed between groups would give such genes differences between them.
     shared = np.unique(strata[is_shared])
     weights[:, shared], weights[:, 0] = (
@@ -153,7 +168,7 @@ def compare_predictions(
         centroids,
         gene_weights,
         to_dense(safe_divide((gene_weights * sums[0]).sum(axis=1), sums[0].sum(axis=1))),
-        is_outlier,
+        scores,
         np.bincount(groups, minlength=shape[0]) / len(groups),
         float(1000 * safe_divide(max(gain, 0), molecules.sum())),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,20 @@ from skimpute.imputers.reference._comparison import (
     ReferenceGroups,
     compare_predictions,
 )
+from skimpute.imputers.stacking._calibration import shrink_ratios
 from skimpute.imputers.stacking._fitting import FALSE_DISCOVERY_RATE
 from skimpute.imputers.stacking._model import DenoiserModel
 from skimpute.imputers.stacking._uncertainty import Posterior, PosteriorModel
-from skimpute.preprocessing import thin_counts
+from skimpute.preprocessing import SPIKE_OFFSET, SPIKE_SLOPE, thin_counts
 from skimpute.utils import (
     CSR,
     Array,
     ChunkedMatrix,
     compute_pooled_profile,
     encode_one_hot,
+    replace_data,
     sparse_transpose_matmul,
+    take_entries,
     to_dense,
 )
 
@@ -122,6 +126,8 @@ def _calibrate_levels(reference: AlignedDenoiser, X: CSR) -> AlignedDenoiser:
 
     def sum_chunk(chunk: CSR, rows: slice) -> Array:
         counts, expected, _ = model.predict_expected(reference.alignment.complete_rows(chunk))
+        limits = SPIKE_OFFSET + SPIKE_SLOPE * take_entries(expected, counts)
+        counts = replace_data(counts, np.minimum(counts.data, limits))
         halves = to_dense(encode_one_hot(np.arange(rows.start, rows.stop) % 2, 2))
         return np.array([sparse_transpose_matmul(counts, halves).T, halves.T @ expected])[
             :, :, genes
@@ -137,7 +143,9 @@ def _calibrate_levels(reference: AlignedDenoiser, X: CSR) -> AlignedDenoiser:
     shape = _LEVEL_SHAPES[
         np.argmax([(observed[::-1] * np.log(values) - values).sum() for values in predicted])
     ]
-    factors = to_dense((observed.sum(axis=0) + shape) / (expected.sum(axis=0) + shape))[None, None]
+    factors = to_dense(
+        shrink_ratios(observed.sum(axis=0), expected.sum(axis=0) + 1e-9, np.full(len(genes), shape))
+    )[None, None]
     levels, terms = model.batch_factors
     term = FactorTerm(0, np.zeros(len(model.get_cluster_coordinates()), int), genes, factors)
     return replace(
@@ -156,7 +164,6 @@ def mix_with_reference(
     """Return the mixture whose weights best predict held-out molecules of the cells ``X``."""
     kept, held_out = thin_counts(X, holdout, rng)
     thinned = fit_own(kept if kept.nnz else X)
-    reference = _calibrate_levels(reference, kept)
     kinds = np.where(
         reference.map_values(reference.model.qvalues, 1) <= FALSE_DISCOVERY_RATE,
         _REFERENCE_EVIDENCE,
@@ -173,17 +180,26 @@ def mix_with_reference(
     levels[order] = np.minimum(np.cumsum(profile[order]) / 2 * _N_LEVELS, _N_LEVELS - 1)
     strata = (1 + kinds * _N_LEVELS + levels) * is_known
 
-    def predict_pair(chunk: CSR) -> tuple[Array, Array]:
+    def predict_pair(model: AlignedDenoiser, chunk: CSR) -> tuple[Array, Array]:
         first, second = (
-            model.predict_posterior(chunk, None, False)[0].estimate
-            for model in (thinned, reference)
+            member.predict_posterior(chunk, None, False)[0].estimate for member in (thinned, model)
         )
         return first, np.where(is_known, second, first)
 
-    is_shared = kinds == _NO_EVIDENCE
-    groups = compare_predictions(
-        X, kept, held_out, predict_pair, strata, is_shared, own.chunk_size, rng
-    )
+    def compare_with(model: AlignedDenoiser) -> ReferenceGroups:
+        return compare_predictions(
+            X,
+            kept,
+            held_out,
+            partial(predict_pair, model),
+            strata,
+            kinds == _NO_EVIDENCE,
+            own.chunk_size,
+            rng,
+        )
+
+    reference = _calibrate_levels(reference, compare_with(reference).select_inliers(kept))
+    groups = compare_with(reference)
     return ReferenceMixture(
         n_features=own.n_features,
         genes=reference.genes if reference.is_subset else own.genes,

@@ -96,18 +96,23 @@ def fit_calibration(centroids: list[Array], cells: CellFeatures, priors: Array) 
         pairs = np.flatnonzero(strata == stratum)
         pairs = pairs[select_spaced_indices(len(pairs), _MAX_STRATUM_PAIRS)]
         shapes[stratum] = fit_sum_shape(observed.take(pairs), expected.take(pairs))
-    factors = (observed + shapes[strata]) / (expected + shapes[strata])
-    is_low = expected - observed > 2 * np.sqrt(expected)
-    observed, expected = observed[is_low], expected[is_low]
+    return LocalCalibration(centroids, shrink_ratios(observed, expected, shapes[strata]))
+
+
+def shrink_ratios(observed: Array, expected: Array, shapes: Array) -> Array:
+    """Return the posterior mean of each ratio, under its gamma prior or else that of a misfit."""
+    ratios = (observed + shapes) / (expected + shapes)
+    is_far = (observed - expected) ** 2 > 4 * (expected + 1)
+    observed, expected = observed[is_far], expected[is_far]
     misfit, regular = (
         _compute_log_evidence(observed, expected, shape)
-        for shape in (_MISFIT_SHAPE, shapes[strata[is_low]].astype(float))
+        for shape in (_MISFIT_SHAPE, shapes[is_far].astype(float))
     )
     probability = expit(misfit - regular + logit(_MISFIT_PROBABILITY))
-    factors[is_low] += probability * (
-        (observed + _MISFIT_SHAPE) / (expected + _MISFIT_SHAPE) - factors[is_low]
+    ratios[is_far] += probability * (
+        (observed + _MISFIT_SHAPE) / (expected + _MISFIT_SHAPE) - ratios[is_far]
     )
-    return LocalCalibration(centroids, factors)
+    return np.asarray(ratios)
 
 
 def _compute_log_evidence(observed: Array, expected: Array, shapes: Array | float) -> Array:

@@ -44,6 +44,7 @@ FALSE_DISCOVERY_RATE = 0.01
 _MAX_PART_CELLS = 6000
 #: A cell is a misfit from this multiple of the median deviance, or of the number of modules.
 _MISFIT_FACTOR = 3
+_N_MISFIT_CELLS = 300
 #: Identical rows are copies if chance would give a row an equal with less than this probability.
 _MAX_COINCIDENCE = 1e-4
 #: The cell's total is restored through the structured genes only if they hold this fraction of
@@ -100,11 +101,13 @@ def fit_denoiser(
 
     groups, clusters = np.zeros((2, X.shape[0]), np.int64)
     fits, offsets = [], [(0, 0)]
-    for rows, subsample, part_pvalues in zip(members, subsamples, pvalues, strict=False):
+    for rows, subsample, part_pvalues, part_statistics in zip(
+        members, subsamples, pvalues, pooled, strict=False
+    ):
         genes = np.flatnonzero(
             has_evidence & (_adjust_pvalues(part_pvalues, is_detected) <= FALSE_DISCOVERY_RATE)
         )
-        fit, points = _fit_part(subsample, genes, templates, holdout, rng)
+        fit, points = _fit_part(subsample, genes, part_statistics, templates, holdout, rng)
         groups[rows], clusters[rows], sizes = *offsets[-1], (1, 1)
         if (model := fit.state_model) is not None:
             if len(rows) > len(points):
@@ -163,7 +166,7 @@ def _merge_repeated_rows(sample: Sample) -> tuple[Sample, Array]:
     is_common = log_probability + np.log(len(keys)) > np.log(_MAX_COINCIDENCE)
     inverse = pd.factorize(np.where(is_common, np.arange(len(keys), dtype=np.uint64), keys))[0]
     rows, weight = np.unique(inverse, return_index=True)[1], np.bincount(inverse, sample.weight)
-    weight /= np.bincount(inverse)
+    weight = weight / np.bincount(inverse)
     return Sample(X[rows], sample.indices[rows], weight / weight.mean()), inverse
 
 
@@ -186,6 +189,7 @@ def _adjust_pvalues(pvalues: Array, is_tested: Array) -> Array:
 def _fit_part(
     sample: Sample,
     genes: Array,
+    pooled: Array,
     templates: Mapping[str, Estimator],
     holdout: float,
     rng: np.random.Generator,
@@ -199,22 +203,35 @@ def _fit_part(
     model, mixing, n_held_out, cells, priors = fit_state_model(
         take_columns(sample.X, genes), sample.weight, templates, holdout, rng
     )
-    sums = compute_group_sums(
-        cells.counts, predict_centroids(cells.points, model.centroids), len(model.centroids)
-    )
-    modules = np.zeros(sample.X.shape[1], np.int32)
-    modules[genes] = 1 + safe_divide(sums, sums.sum(axis=1, keepdims=True)).argmax(axis=0)
-    rows = select_spaced_indices(len(priors), 500)
-    deviances = compute_deviances(
-        priors[rows], cells.counts[rows], mixing.shapes[-1], modules[genes], len(sums) + 1
-    )
-    misfit = MisfitRule(
-        modules, len(sums) + 1, _MISFIT_FACTOR * max(float(np.median(deviances)), len(sums))
-    )
+    shapes = pooled[2].copy()
+    shapes[genes] = mixing.shapes[-1]
+    clusters = predict_centroids(cells.points, model.centroids)
+    misfit = _fit_misfit_rule(sample.X, clusters, genes, priors, pooled[0], shapes)
     histogram = count_fractions(priors, compute_row_totals(sample.X))
     return _PartFit(
         genes, model, mixing.shapes, histogram, misfit, safe_divide(mixing.gene_gains, n_held_out)
     ), cells.points
+
+
+def _fit_misfit_rule(
+    X: CSR, clusters: Array, genes: Array, priors: Array, profile: Array, shapes: Array
+) -> MisfitRule:
+    """Return the rule for the counts ``X``, whose structured ``genes`` have ``priors``."""
+    sums = compute_group_sums(X, clusters, n_clusters := int(clusters.max()) + 1)
+    modules = (
+        safe_divide(sums, sums.sum(axis=1, keepdims=True)).argmax(axis=0).astype(np.int32)
+        + n_clusters
+    )
+    modules[genes] -= n_clusters
+    rows = select_spaced_indices(len(priors), _N_MISFIT_CELLS)
+    expected = np.outer(to_dense(compute_row_totals(X[rows])), to_dense(profile))
+    expected[:, genes] = priors[rows]
+    deviances = compute_deviances(expected, X[rows], to_dense(shapes), modules, 2 * n_clusters)
+    return MisfitRule(
+        modules,
+        2 * n_clusters,
+        to_dense(_MISFIT_FACTOR * np.maximum(np.median(deviances, axis=0), n_clusters)),
+    )
 
 
 def _build_histogram(fit: _PartFit, profile: Array, n_cells: int) -> Array:

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import kl_div
 
 from skimpute.preprocessing import SPIKE_OFFSET, SPIKE_SLOPE
 from skimpute.utils import (
@@ -38,28 +39,29 @@ class GeneParameters(NamedTuple):
 class MisfitRule(NamedTuple):
     """How a cell that the prior does not fit stays near its own counts."""
 
-    #: The cluster in which each gene is highest. Module 0 holds the genes without structure.
+    #: The cluster in which each gene is highest. The second half is for genes without structure.
     modules: Array
     n_modules: int
-    #: A cell whose deviance over the modules is above this gets the weight ``1 - threshold /
-    #: deviance`` on its own counts.
-    threshold: float
+    #: For each result of `compute_deviances`, the value above which the genes of that half get the
+    #: weight ``1 - threshold / deviance`` on the cell's own counts.
+    thresholds: Array
     #: The prior number of a cell's counts that do not come from the prior.
     outlier_prior: float = 0.05
+    #: Smaller weights on the genes without structure are dropped; they would make those correlate.
+    min_unstructured_weight: float = 0.85
 
 
 @compile_kernel(error_model="numpy", fastmath=True)
-def _compute_deviances(
+def _sum_modules(
     prior: Array, counts: tuple[Array, Array, Array], shape: Array, modules: Array, n_modules: int
 ) -> Array:
     data, indices, indptr = counts
-    out, weighted = np.zeros(len(prior), np.float32), np.empty(prior.shape[1], np.float32)
+    out, weighted = (
+        np.zeros((2, len(prior), n_modules), np.float32),
+        np.empty(prior.shape[1], np.float32),
+    )
     for i in range(len(prior)):
-        row, observed, expected = (
-            prior[i],
-            np.zeros(n_modules, np.float32),
-            np.zeros(n_modules, np.float32),
-        )
+        row, observed, expected = prior[i], out[0, i], out[1, i]
         # These weights give the sums of gamma-Poisson counts the variance of Poisson counts.
         for j in range(len(row)):
             weighted[j] = row[j] * shape[j] / (shape[j] + row[j])
@@ -69,31 +71,38 @@ def _compute_deviances(
             j = indices[entry]
             clipped = min(data[entry], SPIKE_OFFSET + SPIKE_SLOPE * row[j])
             observed[modules[j]] += clipped * shape[j] / (shape[j] + row[j])
-        for k in range(n_modules):
-            out[i] += 2 * (
-                expected[k]
-                - observed[k]
-                + observed[k] * np.log((observed[k] + 1e-9) / (expected[k] + 1e-9))
-            )
     return out
 
 
 def compute_deviances(
     prior: Array, counts: CSR, shape: Array, modules: Array, n_modules: int
 ) -> Array:
-    """Return each row's Poisson deviance from ``prior``, in the sums over each module."""
+    """Return each row's Poisson deviances from ``prior`` in the sums by module, as two columns.
+
+    The first is over the structured genes' modules and the total of the others. The second is over
+    the modules of those others, given that total.
+    """
     check_sizes(prior.shape[1], counts.shape[1], len(shape), len(modules))
     check_sizes(len(prior), counts.shape[0])
-    return np.asarray(
-        _compute_deviances(
-            prior, (counts.data, counts.indices, counts.indptr), shape, modules, n_modules
-        )
+    sums = _sum_modules(
+        prior, (counts.data, counts.indices, counts.indptr), shape, modules, n_modules
+    )
+    structured, others = np.split(sums + np.float32(1e-9), 2, axis=2)
+    totals = others.sum(axis=2, keepdims=True)
+    overall = kl_div(*structured).sum(axis=1) + kl_div(*totals)[:, 0]
+    return 2 * np.column_stack(
+        [overall, kl_div(others[0], others[1] * totals[0] / totals[1]).sum(axis=1)]
     )
 
 
 @compile_kernel(error_model="numpy")
 def _weigh_outliers(
-    row: Array, data: Array, indices: Array, shape: Array, outlier_prior: float, own_weight: Array
+    row: Array,
+    data: Array,
+    indices: Array,
+    parameters: GeneParameters,
+    outlier_prior: float,
+    own_weight: Array,
 ) -> None:
     """Raise ``own_weight`` by the probability that a count does not come from the prior ``row``.
 
@@ -101,7 +110,11 @@ def _weigh_outliers(
     """
     genes, ratios, size = np.empty(len(data), np.int64), np.empty(len(data)), 0
     for entry in range(len(data)):
-        x, m, a = float(data[entry]), row[indices[entry]] + 1e-9, float(shape[indices[entry]])
+        x, m, a = (
+            float(data[entry]),
+            row[indices[entry]] + 1e-9,
+            float(parameters.shape[indices[entry]]),
+        )
         if x > 1 + 2 * m and x > 1.5:
             log_probability = (
                 math.lgamma(x + a)
@@ -116,7 +129,10 @@ def _weigh_outliers(
     for _ in range(5):
         rate = (np.sum(rate / (rate + ratios[:size])) + outlier_prior) / (len(data) + 1)
     for k in range(size):
-        own_weight[genes[k]] += (1 - own_weight[genes[k]]) * rate / (rate + ratios[k])
+        probability = rate / (rate + ratios[k])
+        # A gene without structure stays an affine function of its ordinary counts.
+        if probability > 0.5 or parameters.is_structured[genes[k]]:
+            own_weight[genes[k]] += (1 - own_weight[genes[k]]) * probability
 
 
 @compile_kernel(error_model="numpy", fastmath=True)
@@ -143,11 +159,13 @@ def _update_rows(
         row, total, entries = prior[i], totals[i], slice(indptr[i], indptr[i + 1])
         for entry in range(indptr[i], indptr[i + 1]):
             x[indices[entry]] = data[entry]
+        structured_weight, unstructured_weight = cell_weights[i, 0], cell_weights[i, 1]
         for j in range(n_genes):
-            is_on = row[j] * (one - cell_weights[i]) >= off_level[j] * total
-            own_weight[j] = cell_weights[i] if is_on else one
+            weight = structured_weight if is_structured[j] else unstructured_weight
+            is_on = row[j] * (one - weight) >= off_level[j] * total
+            own_weight[j] = weight if is_on else one
         if outlier_prior:
-            _weigh_outliers(row, data[entries], indices[entries], shape, outlier_prior, own_weight)
+            _weigh_outliers(row, data[entries], indices[entries], genes, outlier_prior, own_weight)
         fixed_sum = structured_sum = count_weighted_sum = prior_sum = residual_sum = zero
         for j in range(n_genes):
             m, model_weight = row[j], one - own_weight[j]
@@ -198,10 +216,13 @@ def apply_posterior(
     """
     check_sizes(prior.shape[1], counts.shape[1], *map(len, genes))
     check_sizes(len(prior), counts.shape[0])
-    cell_weights = np.zeros(len(prior), np.float32)
+    cell_weights = np.zeros((len(prior), 2), np.float32)
     if misfit is not None:
         deviances = compute_deviances(prior, counts, genes.shape, misfit.modules, misfit.n_modules)
-        cell_weights = to_dense(safe_divide(np.maximum(deviances - misfit.threshold, 0), deviances))
+        cell_weights = to_dense(
+            safe_divide(np.maximum(deviances - misfit.thresholds, 0), deviances)
+        )
+        cell_weights[:, 1] *= cell_weights[:, 1] >= misfit.min_unstructured_weight
     arrays, totals = (
         (counts.data, counts.indices, counts.indptr),
         to_dense(compute_row_totals(counts)),

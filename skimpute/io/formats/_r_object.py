@@ -83,7 +83,7 @@ class _RNode:
             else np.asarray(values)
         )
 
-    def get_names(self, axis: int) -> Array | None:
+    def get_names(self, axis: int) -> Any:
         """Return a matrix's names along ``axis``, if it has any."""
         names = self.slots.get("Dimnames", self.slots.get("dimnames"))
         node = names and _RNode(names.parsed.value[axis])
@@ -207,7 +207,14 @@ def read_rds(path: Path, options: ReadOptions) -> anndata.AnnData:
     try:
         with warnings.catch_warnings(action="ignore"):
             root = _RNode(parser.parse_file(path, extension=".rds").object)
-    except (NotImplementedError, ValueError, AssertionError, RuntimeError, lzma.LZMAError) as error:
+    except (
+        NotImplementedError,
+        IndexError,
+        ValueError,
+        AssertionError,
+        RuntimeError,
+        lzma.LZMAError,
+    ) as error:
         raise OSError(error) from error
     if "meta.data" in root.slots:
         return _read_seurat(path, root)

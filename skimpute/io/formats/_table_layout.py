@@ -53,7 +53,7 @@ def _detect_separator(lines: list[str]) -> str | None:
     """Return the separator that cuts the last lines into most numbers."""
 
     def count_numbers(separator: str) -> int:
-        rows = (split_fields(line[:2000], separator) for line in lines[-10:])
+        rows = (split_fields(line[:2000].replace("\n", " "), separator) for line in lines[-10:])
         return sum(bool(_NUMBER.fullmatch(f)) for row in rows if len(row) > 1 for f in row)
 
     # Blanks also follow other separators, so they come last.

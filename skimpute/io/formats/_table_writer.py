@@ -52,7 +52,9 @@ def write_table(path: Path, result: ResultStream) -> None:
         tiles = []
         for chunk in result.iter_main_layer():
             tiles.append((spill.tell(), chunk.shape[0], chunk.dtype))
-            spill.write((chunk.toarray() if sp.issparse(chunk) else chunk).T.tobytes())
+            spill.write(
+                (sp.csr_matrix(chunk).toarray() if sp.issparse(chunk) else chunk).T.tobytes()
+            )
         file.write(encode(f"{separator.join(['gene', *cells])}\n".encode()))
 
         def read_rows(rows: slice) -> tuple[list[str], Array]:
