@@ -5,6 +5,7 @@ All timings but those of ``cold`` are warm: the process has already run on a few
 files.
 """
 
+import os
 import sys
 import tempfile
 from functools import partial
@@ -21,7 +22,7 @@ from benchmarks.resampling import resample_cells
 from benchmarks.simulation import AtlasSimulator
 
 METHODS = ("tsimpute", "cpari", "stacking")
-N_RUNS = 5
+N_RUNS = int(os.environ.get("SKIMPUTE_BENCHMARK_RUNS", "5"))
 SIZES = (300, 3000, 30_000, 100_000)
 #: Above these, MAGIC's default and approximate solvers take many minutes.
 MAGIC_LIMITS = {"exact": 10_000, "approximate": 30_000}

@@ -13,12 +13,10 @@ from skimpute.utils import Array, to_canonical_csr
 
 def find_long_columns(text: pd.DataFrame) -> tuple[int, int] | None:
     """Return the indices of the cell and gene columns if this is a long table, else ``None``."""
-    repeated = [j for j in range(text.shape[1]) if text.iloc[:, j].duplicated().any()]
-    roles = {
-        j: classify_column(str(text.columns[j]), text.iloc[:, j].unique().tolist())
-        for j in repeated
-    }
-    by_size = sorted(repeated, key=lambda j: -text.iloc[:, j].nunique())
+    names = [column.unique().tolist() for _, column in text.items()]
+    repeated = [j for j in range(text.shape[1]) if len(names[j]) < len(text)]
+    roles = {j: classify_column(str(text.columns[j]), names[j]) for j in repeated}
+    by_size = sorted(repeated, key=lambda j: -len(names[j]))
     cells, genes = ([j for j in by_size if roles[j] == role] for role in (CELLS, GENES))
     if len(repeated) == 2 and len(cells) + len(genes) == 1:
         other = [j for j in repeated if not roles[j]]
@@ -33,8 +31,10 @@ def pivot_long_table(
     (rows, cells), (columns, genes) = (
         pd.factorize(text.iloc[:, j].to_numpy(object)) for j in (cell_column, gene_column)
     )
-    if (is_repeated := pd.Index(rows * len(genes) + columns).duplicated()).any():
-        first = is_repeated.argmax()
+    # The conversion sums repeated entries, and keeps zeros.
+    X = sp.csr_matrix((values, (rows, columns)), shape=(len(cells), len(genes)))
+    if X.nnz < len(values):
+        first = pd.Index(rows * len(genes) + columns).duplicated().argmax()
         raise ValueError(
             f"{path} lists the cell {cells[rows[first]]!r} with the gene {genes[columns[first]]!r} "
             "twice. Make the cell names unique across samples, or sum the lines."
@@ -47,5 +47,4 @@ def pivot_long_table(
             if (first_labels[codes] == labels).all():
                 frame[str(text.columns[j]).replace("/", "_") or "annotation"] = first_labels
                 break
-    X = sp.coo_matrix((values, (rows, columns)), shape=(len(cells), len(genes)))
     return anndata.AnnData(to_canonical_csr(X), obs, var)

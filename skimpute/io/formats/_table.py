@@ -5,7 +5,9 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import anndata
 import numpy as np
@@ -18,41 +20,38 @@ from skimpute.io._text import iter_text_lines, unescape_formula
 from skimpute.io.formats._long_table import find_long_columns, pivot_long_table
 from skimpute.io.formats._orientation import detect_orientation
 from skimpute.io.formats._table_layout import Layout, find_layout, is_comment, split_fields
-from skimpute.utils import CSR, to_narrowest_csr
+from skimpute.utils import CSR, Array, to_narrowest_csr
 
-_Line = tuple[int, str]
 _BLANK = re.compile(r'[\s,;|"]*')
 _OPEN_QUOTE = re.compile(r'(^|[,;|\t])"([^"]|"")*$')
 _MAX_NAME_LINES = 5
-_HEAD_CHARACTERS = 2 * 10**6
+_HEAD_LINES, _HEAD_CHARACTERS = 500, 2 * 10**6
 _CHUNK_CHARACTERS = 3 * 10**7
 
 
-def _take_lines(lines: Iterator[_Line], characters: int, min_lines: int) -> list[_Line]:
-    taken = list(islice(lines, min_lines))
-    size = sum(len(line) for _, line in taken)
-    for line in lines if size < characters else ():
-        taken.append(line)
-        size += len(line[1])
-        if size >= characters:
-            break
-    return taken
+class _Lines(NamedTuple):
+    """Consecutive lines of a file; one that holds no data is replaced by the empty string."""
+
+    first_number: int
+    texts: list[str]
 
 
-def _parse_lines(path: Path, lines: list[_Line], layout: Layout) -> tuple[pd.DataFrame, CSR]:
+def _parse_lines(path: Path, lines: _Lines, layout: Layout) -> tuple[pd.DataFrame, CSR]:
     """Return the text columns and the counts of some lines."""
     try:
         frame = pd.read_csv(
-            io.BytesIO("\n".join(line for _, line in lines).encode()),
+            io.BytesIO("\n".join(lines.texts).encode()),
             sep=r"\s+" if layout.separator == " " else layout.separator,
             decimal=layout.decimal,
             header=None,
-            dtype=dict.fromkeys(layout.text_columns, str),
+            dtype=dict.fromkeys(layout.text_columns, "category"),
             na_filter=False,
             skipinitialspace=layout.separator != "\t",
             low_memory=False,
         )
-        if len(frame) != len(lines) or frame.shape[1] != len(layout.names):
+        if len(frame) != len(lines.texts) - lines.texts.count("") or frame.shape[1] != len(
+            layout.names
+        ):
             raise ValueError("a quote is not closed")
         values = frame[layout.count_columns].to_numpy()
         if values.dtype.kind not in "iuf" or not (values.min() >= 0 and np.isfinite(values.max())):
@@ -62,8 +61,8 @@ def _parse_lines(path: Path, lines: list[_Line], layout: Layout) -> tuple[pd.Dat
     return frame[layout.text_columns], to_narrowest_csr(values)
 
 
-def _find_first_error(path: Path, lines: list[_Line], layout: Layout) -> str | None:
-    for number, line in lines:
+def _find_first_error(path: Path, lines: _Lines, layout: Layout) -> str | None:
+    for number, line in filter(itemgetter(1), enumerate(lines.texts, lines.first_number)):
         fields = split_fields(line, layout.separator)
         if len(fields) != len(layout.names):
             return (
@@ -82,45 +81,82 @@ def _find_first_error(path: Path, lines: list[_Line], layout: Layout) -> str | N
     return None
 
 
-def _clean_names(column: pd.Series) -> pd.Series:
+def _clean_names(chunks: list[pd.Series]) -> Array:
     """Trim and unescape each distinct name once; a long table repeats its names."""
-    return column.map({name: unescape_formula(name.strip()) for name in column.unique()})
+    return np.concatenate(
+        [
+            np.array([unescape_formula(name.strip()) for name in chunk.cat.categories], object)[
+                chunk.cat.codes
+            ]
+            for chunk in chunks
+        ]
+    )
 
 
-def _join_quoted_lines(lines: Iterable[str]) -> Iterator[_Line]:
-    """Yield the numbered lines, with those joined that a line break in a quoted name divides."""
-    pending: list[_Line] = []
-    for item in enumerate(lines, 1):
-        is_odd = item[1].count('"') % 2 == 1
-        if pending and is_odd:
-            yield pending[0][0], "\n".join(line for _, line in [*pending, item])
-            pending = []
-        elif 0 < len(pending) < _MAX_NAME_LINES or (
-            not pending and is_odd and _OPEN_QUOTE.search(item[1])
-        ):
-            pending.append(item)
-        else:
-            yield from (*pending, item)
-            pending = []
-    yield from pending
+def _join_quoted_lines(lines: list[str]) -> None:
+    """Join, in place, the lines that a line break in a quoted name divides."""
+    odd = [index for index, line in enumerate(lines) if line.count('"') % 2]
+    for first, last in zip(odd[::2], odd[1::2], strict=False):
+        if last - first <= _MAX_NAME_LINES and _OPEN_QUOTE.search(lines[first]):
+            lines[first : last + 1] = ["\n".join(lines[first : last + 1]), *[""] * (last - first)]
+
+
+def _iter_chunks(all_lines: Iterable[str]) -> Iterator[_Lines]:
+    """Yield chunks of about `_CHUNK_CHARACTERS`, without blank lines."""
+    lines, number = iter(all_lines), 1
+    while texts := list(islice(lines, 3)):
+        size = sum(map(len, texts)) + len(texts)
+        while size < _CHUNK_CHARACTERS:
+            # Titles and comments are short, so the number of lines grows in steps.
+            if not (
+                more := list(
+                    islice(
+                        lines,
+                        min(8 * len(texts), len(texts) * (_CHUNK_CHARACTERS - size) // size + 1),
+                    )
+                )
+            ):
+                break
+            texts += more
+            size += sum(map(len, more)) + len(more)
+        if n_quotes := "".join(texts).count('"'):
+            texts += islice(lines, _MAX_NAME_LINES * (n_quotes % 2))
+            _join_quoted_lines(texts)
+        # A line that ends in a digit is not blank, and that test takes a tenth of the time.
+        yield _Lines(
+            number,
+            [line if line[-1:].isdigit() or not _BLANK.fullmatch(line) else "" for line in texts],
+        )
+        number += len(texts)
 
 
 def _read_columns(path: Path, all_lines: Iterable[str]) -> tuple[Layout, pd.DataFrame, CSR]:
-    lines = (item for item in _join_quoted_lines(all_lines) if not _BLANK.fullmatch(item[1]))
-    head = _take_lines(islice(lines, 500), _HEAD_CHARACTERS, 3)
-    layout = find_layout(path, [line for _, line in head])
-    header = head[layout.header][1].strip()
-    body = (
-        item
-        for item in chain(head[layout.header + 1 :], lines)
-        if not ("#" in item[1] and is_comment(item[1], layout.separator))
-        and item[1].strip() != header
+    chunks = _iter_chunks(all_lines)
+    first = next(chunks, _Lines(1, []))
+    indices = list(islice((index for index, line in enumerate(first.texts) if line), _HEAD_LINES))
+    sizes = np.cumsum([len(first.texts[index]) for index in indices])
+    layout = find_layout(
+        path,
+        [
+            first.texts[index]
+            for index in indices[: max(int(np.searchsorted(sizes, _HEAD_CHARACTERS)) + 1, 3)]
+        ],
     )
-    chunks = iter(lambda: _take_lines(body, _CHUNK_CHARACTERS, 1), [])
-    texts, counts = zip(*(_parse_lines(path, chunk, layout) for chunk in chunks), strict=True)
-    text = pd.concat(texts, ignore_index=True).apply(_clean_names)
-    text.columns = [layout.names[j] for j in layout.text_columns]
-    return layout, text, sp.vstack(counts, format="csr")
+    start = indices[layout.header] + 1
+    header, parsed = first.texts[start - 1].strip(), []
+    for number, texts in chain([_Lines(start + 1, first.texts[start:])], chunks):
+        if "#" in (joined := "\n".join(texts)) or header in joined:
+            texts = [
+                ""
+                if line.strip() == header or ("#" in line and is_comment(line, layout.separator))
+                else line
+                for line in texts
+            ]
+        if any(texts):
+            parsed.append(_parse_lines(path, _Lines(number, texts), layout))
+    names = {j: _clean_names([frame[j] for frame, _ in parsed]) for j in layout.text_columns}
+    text = pd.DataFrame(names, dtype=object).set_axis([layout.names[j] for j in names], axis=1)
+    return layout, text, sp.vstack([counts for _, counts in parsed], format="csr")
 
 
 def _build_annotations(text: pd.DataFrame) -> pd.DataFrame:
