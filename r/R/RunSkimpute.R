@@ -47,7 +47,13 @@ update_seurat <- function(object, assay, name, denoise) {
   reduction <- paste0("X_", name)
   object@reductions[[reduction]] <- NULL
   object@assays[[name]] <- NULL
-  object[[name]] <- SeuratObject::CreateAssayObject(data = result$values)
+  # Seurat 5 warns of any assay without counts.
+  withCallingHandlers(
+    object[[name]] <- SeuratObject::CreateAssayObject(data = result$values),
+    warning = function(condition) {
+      if (grepl("Layer counts", conditionMessage(condition))) invokeRestart("muffleWarning")
+    }
+  )
   if (!is.null(result$embedding)) {
     key <- paste0("X", gsub("[^[:alnum:]]", "", name), "_")
     colnames(result$embedding) <- paste0(key, seq_len(ncol(result$embedding)))

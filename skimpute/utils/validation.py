@@ -35,7 +35,7 @@ def check_values(X: Matrix, cells: Array | range | None = None) -> None:
         return
     first_invalid = int(np.argmin((values >= 0) & (values <= MAX_VALUE)))
     if sp.issparse(X):
-        row = int(np.searchsorted(X.indptr, first_invalid, "right")) - 1
+        row = int(X.indptr.searchsorted(first_invalid, "right")) - 1
         column = X.indices[first_invalid]
     else:
         row, column = divmod(first_invalid, X.shape[1])

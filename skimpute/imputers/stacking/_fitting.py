@@ -165,8 +165,8 @@ def _merge_repeated_rows(sample: Sample) -> tuple[Sample, Array]:
     )
     is_common = log_probability + np.log(len(keys)) > np.log(_MAX_COINCIDENCE)
     inverse = pd.factorize(np.where(is_common, np.arange(len(keys), dtype=np.uint64), keys))[0]
-    rows, weight = np.unique(inverse, return_index=True)[1], np.bincount(inverse, sample.weight)
-    weight = weight / np.bincount(inverse)
+    rows = np.unique(inverse, return_index=True)[1]
+    weight = np.bincount(inverse, sample.weight) / np.bincount(inverse)
     return Sample(X[rows], sample.indices[rows], weight / weight.mean()), inverse
 
 
