@@ -58,7 +58,9 @@ def run_impute(
     ]
     output_format = detect_output_format(output)
     if scheduler and [*input_formats, output_format] != [FORMATS["zarr"]] * 2:
-        raise ValueError("--scheduler needs one .zarr input and output that all workers can reach.")
+        raise ValueError(
+            "--scheduler needs .zarr input and output, one each, that all workers can reach."
+        )
     if extra_layers and not output_format.annotate:
         raise ValueError(
             "--extra-layers needs .h5ad or .zarr output; other formats hold one matrix."

@@ -170,9 +170,12 @@ class InterruptOnce(Callback):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
-def test_ctrl_c_raises():
+def test_ctrl_c_raises(request):
+    # A shell starts its background jobs with SIGINT ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     with pytest.raises(KeyboardInterrupt):
-        BlockAutoencoder(max_epochs=10**4, patience=None, callbacks=[InterruptOnce()]).fit(LOGS)
+        BlockAutoencoder(max_epochs=500, patience=None, callbacks=[InterruptOnce()]).fit(LOGS)
 
 
 def test_epoch_scoring_sees_predictions_and_targets():
