@@ -103,15 +103,21 @@ class PipelineAdapter:
         self.clustering = later if later and hasattr(later[-1], "fit_predict") else []
         self.batch, self.refit = batch, refit or not all(map(is_fitted, self.imputing))
 
+    def _run_steps(self, X: Matrix) -> Matrix:
+        if self.refit:
+            return fit_steps(self.imputing, X, self.batch)[1]
+        return apply_steps(self.imputing, X, self.batch)
+
     def impute(self, X: Matrix) -> Matrix:
         """Return the imputed counts."""
         is_own = all(map(is_count_transformer, self.imputing))
-        values = X if is_own or not sp.issparse(X) else convert_step_input(self.imputing, X, True)
-        imputed = (
-            fit_steps(self.imputing, values, self.batch)[1]
-            if self.refit
-            else apply_steps(self.imputing, values, self.batch)
-        )
+        try:
+            imputed = self._run_steps(X)
+        except (TypeError, ValueError):
+            # Tags cannot decide this: a user's class that needs sparse input rarely declares it.
+            if is_own or not sp.issparse(X):
+                raise
+            imputed = self._run_steps(to_dense(X))
         if not is_own:
             imputed = _restore_counts(imputed, X)
         if np.shape(imputed) != np.shape(X):
