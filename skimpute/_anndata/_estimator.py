@@ -53,7 +53,7 @@ def resolve_estimator(imputer: Estimator | str | None, source: AnnDataSource) ->
         return TransformerAdapter(steps, source.matrix.is_sparse, random_state=0)
     if is_fitted(steps[0]) and not is_search:
         warnings.warn(
-            "imputer is fitted, but a clone is fitted again. To apply it is, use model=.",
+            "imputer is fitted, but a clone is fitted again. To apply it as it is, use model=.",
             stacklevel=3,
         )
     seed = steps[0].random_state
