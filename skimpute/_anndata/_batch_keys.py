@@ -15,6 +15,7 @@ from skimpute.utils import (
     CSR,
     Array,
     PCAProjection,
+    compute_majority_vote,
     compute_row_totals,
     find_nearest_neighbors,
     get_column,
@@ -288,6 +289,4 @@ def _is_categorical(values: pd.Series, codes: Array) -> bool:
 def _compute_vote_kappa(codes: Array, neighbors: Array) -> float:
     if not codes.any():
         return 0.0
-    votes = codes[neighbors]
-    support = (votes[:, :, None] == votes[:, None, :]).sum(axis=2)
-    return float(cohen_kappa_score(codes, votes[np.arange(len(votes)), support.argmax(axis=1)]))
+    return float(cohen_kappa_score(codes, compute_majority_vote(codes[neighbors])))

@@ -20,7 +20,7 @@ from skimpute._anndata._batch_keys import (
 from skimpute.imputers import DEFAULT_METHODS, METHODS, BatchLabels, encode_batches
 from skimpute.io import (
     get_gene_indices,
-    list_result_fields,
+    list_all_result_fields,
     load_frame,
     log_other_features,
     open_counts,
@@ -95,7 +95,7 @@ class AnnDataSource:
         return self.batch.find_strata() if self.batch else np.zeros(len(self.obs), int)
 
     def _select_batches(self) -> None:
-        results = {field for key in self.adata.uns for field in list_result_fields(self.adata, key)}
+        results = list_all_result_fields(self.adata)
         selection = BatchSelection(
             self.obs[[name for name in self.obs if f"obs/{name}" not in results]]
         )

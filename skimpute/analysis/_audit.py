@@ -12,10 +12,17 @@ from skimpute.analysis._inputs import (
     find_record,
     open_source,
     sum_groups,
-    to_fractions,
 )
 from skimpute.io import open_layer
-from skimpute.utils import CSR, Array, compute_row_totals, safe_divide, scale_rows, to_dense
+from skimpute.utils import (
+    CSR,
+    Array,
+    compute_row_totals,
+    safe_divide,
+    scale_rows,
+    to_dense,
+    to_fractions,
+)
 
 #: A pair is listed if its levels differ by this factor, and by this fraction of the gene's highest
 #: raw level, at this false discovery rate.

@@ -13,7 +13,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
 from skimpute._anndata import AnnDataSource, list_replicate_columns
-from skimpute.analysis._inputs import encode_groups, open_source, sum_groups, to_fractions
+from skimpute.analysis._inputs import encode_groups, open_source, sum_groups
 from skimpute.utils import (
     CSR,
     Array,
@@ -23,6 +23,7 @@ from skimpute.utils import (
     import_extra,
     safe_divide,
     to_csr,
+    to_fractions,
 )
 
 #: The fewest cells and samples that each of the two values needs in a group.
@@ -125,12 +126,13 @@ def find_differential_genes(
             if samples is None
             else _test_samples(source, cells, is_paired, [str(reference), str(test)])
         )
+        gene_labels = source.get_gene_labels()
         for result, group in zip(
             tqdm(results, "Testing", len(tested), disable=len(tested) < 2, leave=False),
             tested,
             strict=True,
         ):
-            labelled = result.assign(group=group, gene=source.get_gene_labels()[result.index])
+            labelled = result.assign(group=group, gene=gene_labels[result.index])
             tables.append(labelled[_COLUMNS].sort_values("pvalue", kind="stable"))
     table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=_COLUMNS)
     table.attrs = {

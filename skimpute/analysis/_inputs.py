@@ -13,11 +13,8 @@ from skimpute.utils import (
     CSR,
     Array,
     Matrix,
-    compute_row_totals,
     encode_sparse_one_hot,
     get_column,
-    safe_divide,
-    scale_rows,
 )
 
 ALL_CELLS = "all"
@@ -50,11 +47,6 @@ def encode_groups(source: AnnDataSource, groupby: str | None) -> tuple[Array, pd
     )
     codes, names = pd.factorize(labels.where(source.get_cell_mask()), sort=True)
     return codes, pd.Index(list(names), name="group")
-
-
-def to_fractions(X: Matrix) -> Matrix:
-    """Return ``X`` with each row divided by its total."""
-    return scale_rows(X, safe_divide(1, compute_row_totals(X)))
 
 
 def sum_groups(

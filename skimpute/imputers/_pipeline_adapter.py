@@ -9,7 +9,6 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
-from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from skimpute.imputers._model import TrainingCells
@@ -143,14 +142,6 @@ class PipelineAdapter:
             fit_steps(transformers, imputed)[1] if refit else apply_steps(transformers, imputed)
         )
         return np.asarray(clone(clusterer).fit_predict(points))
-
-
-def convert_step_input(steps: list[Estimator], X: CSR, sparse_input: bool) -> Matrix:
-    """Return a copy of ``X``, since a step may work in place: CSR only if all ``steps`` take it."""
-    accepts_sparse = all(
-        hasattr(step, "__sklearn_tags__") and get_tags(step).input_tags.sparse for step in steps
-    )
-    return to_csr(X).copy() if sparse_input and accepts_sparse else to_dense(X)
 
 
 def _restore_counts(imputed: Matrix, X: Matrix) -> Matrix:

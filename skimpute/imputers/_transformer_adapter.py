@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
+from sklearn.utils import get_tags
 
 from skimpute.imputers._base import BaseCountTransformer
 from skimpute.imputers._model import (
@@ -16,16 +17,18 @@ from skimpute.imputers._model import (
     build_chunk_result,
     describe_sample,
 )
-from skimpute.imputers._pipeline_adapter import apply_steps, convert_step_input, fit_steps
+from skimpute.imputers._pipeline_adapter import apply_steps, fit_steps
 from skimpute.utils import (
     CSR,
     Array,
     Estimator,
+    Matrix,
     Sample,
     Seed,
     check_output_array,
     clone_with_seed,
     register_state,
+    to_csr,
     to_dense,
 )
 
@@ -45,7 +48,7 @@ class TransformerModel(SampleModel):
         return Outputs(False, ("log1p",))
 
     def _predict_expected(self, chunk: CSR) -> tuple[CSR, Array, Array]:
-        values = apply_steps(self.steps, convert_step_input(self.steps, chunk, self.sparse_input))
+        values = apply_steps(self.steps, _convert_step_input(self.steps, chunk, self.sparse_input))
         values = to_dense(
             check_output_array(
                 self.steps[-1] if self.steps else self, "transform", values, chunk.shape
@@ -96,7 +99,7 @@ class TransformerAdapter(BaseCountTransformer):
             clone_with_seed(step, seed) if hasattr(step, "get_params") else step
             for step in self.steps
         ]
-        steps, _ = fit_steps(steps, convert_step_input(steps, sample.X, self.sparse_input))
+        steps, _ = fit_steps(steps, _convert_step_input(steps, sample.X, self.sparse_input))
         labels = np.zeros(sample.X.shape[0], np.int64)
         model = TransformerModel(
             **describe_sample(sample, labels, labels),
@@ -116,3 +119,11 @@ class TransformerAdapter(BaseCountTransformer):
                 "so it cannot be applied in chunks. Call its fit_transform yourself."
             )
         return model
+
+
+def _convert_step_input(steps: list[Estimator], X: CSR, sparse_input: bool) -> Matrix:
+    """Return a copy of ``X``, since a step may work in place: CSR only if all ``steps`` take it."""
+    accepts_sparse = all(
+        hasattr(step, "__sklearn_tags__") and get_tags(step).input_tags.sparse for step in steps
+    )
+    return to_csr(X).copy() if sparse_input and accepts_sparse else to_dense(X)

@@ -10,7 +10,7 @@ from skimpute.io._open import open_anndata
 from skimpute.io._output import check_disk, check_output
 from skimpute.io._read import read
 from skimpute.io._registry import FORMATS, detect_input_format, detect_output_format
-from skimpute.io._result_fields import is_result_record, list_result_fields
+from skimpute.io._result_fields import is_result_record, list_all_result_fields, list_result_fields
 from skimpute.io._samples import open_samples
 from skimpute.io._store import configure_writes, create_element, open_store, require_mapping
 from skimpute.io._store_checks import get_disk_size

@@ -9,7 +9,7 @@ import anndata
 from skimpute.io._features import get_gene_indices
 from skimpute.io._inspection import LayerInspection, inspect_layer, read_inspected_rows
 from skimpute.io._layers import RAW, format_layer, list_matrices, load_frame, open_layer
-from skimpute.io._result_fields import list_result_fields
+from skimpute.io._result_fields import list_all_result_fields
 from skimpute.preprocessing import CountRecovery, is_integer_valued
 from skimpute.utils import CSR, ChunkedMatrix, Converter, NotCountsError
 
@@ -33,7 +33,7 @@ class CountLayer(NamedTuple):
 
 def _inspect_layers(adata: anndata.AnnData) -> _Inspections:
     """Inspect every matrix but skimpute's results, of which a copy is no counts either."""
-    fields = {field for key in adata.uns for field in list_result_fields(adata, key)}
+    fields = list_all_result_fields(adata)
     results = [name for name in adata.layers if f"layers/{name}" in fields]
     inspections: _Inspections = {}
     for name in list_matrices(adata):

@@ -72,7 +72,8 @@ def inspect_layer(adata: anndata.AnnData, layer: str | None) -> LayerInspection:
 
 def _select_evidence(sample: CSR, is_integer: Array) -> CSR:
     """Return the rows that are not integer, if they have enough values to be judged alone."""
-    return sample[~is_integer] if sample[~is_integer].nnz >= _MIN_JUDGED_VALUES else sample
+    fractional = sample[~is_integer]
+    return fractional if fractional.nnz >= _MIN_JUDGED_VALUES else sample
 
 
 def _describe_rows(obs: pd.DataFrame, is_affected: Array) -> str:

@@ -22,3 +22,8 @@ def list_result_fields(adata: anndata.AnnData, key: str) -> set[str]:
         *record.get("fields", [f"{slot}/{key}", f"obs/{key}_group", f"var/{key}"]),
         f"uns/{key}",
     }
+
+
+def list_all_result_fields(adata: anndata.AnnData) -> set[str]:
+    """Return the fields of every result in ``adata``."""
+    return {field for key in adata.uns for field in list_result_fields(adata, key)}

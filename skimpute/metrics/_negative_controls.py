@@ -21,9 +21,9 @@ from skimpute.utils import (
     encode_sparse_one_hot,
     make_rng,
     safe_divide,
-    scale_rows,
     take_columns,
     to_csr,
+    to_fractions,
 )
 
 #: The null genes are negative binomial with this size, typical of UMI counts within a cell type.
@@ -130,7 +130,7 @@ def off_target_level(observed: Matrix, imputed: Matrix, labels: Array) -> tuple[
 def _find_off_pairs(counts: CSR, codes: Array, min_cells: int) -> tuple[Array, Array, Array]:
     """Return the markers of the even rows, the labels in which each is off, and its best level."""
     sizes = np.bincount(codes)
-    even: CSR = scale_rows(counts, safe_divide(1, compute_row_totals(counts)))[::2]
+    even: CSR = to_fractions(counts)[::2]
     even_sizes = np.bincount(codes[::2], minlength=len(sizes))[:, None]
     is_large = (sizes >= min_cells)[:, None]
     level, detection = (

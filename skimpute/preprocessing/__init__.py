@@ -33,6 +33,7 @@ from skimpute.preprocessing._zero_inflation import (
     SPIKE_OFFSET,
     SPIKE_SLOPE,
     clip_spikes,
+    clip_spikes_over_prior,
     compute_zero_probability,
     estimate_excess_zero_rate,
 )

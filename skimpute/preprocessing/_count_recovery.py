@@ -19,6 +19,7 @@ from skimpute.utils import (
     NotCountsError,
     check_values,
     compile_kernel,
+    reduce_rows,
     replace_data,
     select_spaced_indices,
     take_columns,
@@ -76,9 +77,9 @@ class Inversion(NamedTuple):
             X.indptr.astype(np.int64),
             self.is_scaled,
         )
-        is_recovered &= _reduce_rows(np.maximum, X, counts) <= MAX_VALUE
+        is_recovered &= reduce_rows(np.maximum, X, counts) <= MAX_VALUE
         # Values beyond any logarithm were clipped, and would all pass for counts of 1.
-        is_recovered &= _reduce_rows(np.maximum, X, values) < maximum
+        is_recovered &= reduce_rows(np.maximum, X, values) < maximum
         return replace_data(
             X, np.where(np.repeat(is_recovered, np.diff(X.indptr)), counts, X.data).astype(X.dtype)
         ), is_recovered
@@ -133,20 +134,13 @@ class CountRecovery(NamedTuple):
         return replace_data(chunk, values)
 
 
-def _reduce_rows(function: np.ufunc, X: CSR, values: Array) -> Array:
-    """Reduce the ``values`` of each row's entries; an empty row gives 0."""
-    result, is_nonempty = np.zeros(X.shape[0], values.dtype), np.diff(X.indptr) > 0
-    result[is_nonempty] = function.reduceat(values, X.indptr[:-1][is_nonempty])
-    return result
-
-
 def find_integer_rows(X: CSR) -> Array:
     """Return which rows hold only integers."""
-    return ~_reduce_rows(np.logical_or, X, X.data != np.rint(X.data))
+    return ~reduce_rows(np.logical_or, X, X.data != np.rint(X.data))
 
 
 def _find_raw_rows(X: CSR) -> Array:
-    lowest, highest = (_reduce_rows(function, X, X.data) for function in (np.minimum, np.maximum))
+    lowest, highest = (reduce_rows(function, X, X.data) for function in (np.minimum, np.maximum))
     return np.asarray(
         find_integer_rows(X)
         & (lowest == 1)
@@ -243,16 +237,13 @@ def find_count_recovery(X: CSR) -> CountRecovery | None:
             {*inversions, *_iter_row_inversions(remaining)},
             key=lambda i: (i.transform != SCALING, i),
         )
+    if not inversions:
+        return None
     recovery = CountRecovery(tuple(inversions), is_mixed)
     if all(inversion.transform == SCALING for inversion in inversions):
         counts, is_recovered = recovery.recover(X)
-        return (
-            recovery
-            if inversions
-            and is_recovered.mean() > _MIN_SCALED_ROWS
-            and is_umi_like(counts[is_recovered])
-            else None
-        )
+        is_umi = is_recovered.mean() > _MIN_SCALED_ROWS and is_umi_like(counts[is_recovered])
+        return recovery if is_umi else None
     return recovery
 
 

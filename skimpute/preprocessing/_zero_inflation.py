@@ -11,6 +11,7 @@ from skimpute.utils import (
     safe_divide,
     scale_entries,
     select_top_indices,
+    take_entries,
     to_dense,
 )
 
@@ -52,6 +53,11 @@ def estimate_excess_zero_rate(X: CSR) -> float:
 #: A count above ``3 + 4 * mean`` has a probability of about 1e-4 under a negative binomial of
 #: size 5. The excess is a spike: it is kept as observed, and excluded from the gene's statistics.
 SPIKE_OFFSET, SPIKE_SLOPE = np.float32(3), np.float32(4)
+
+
+def clip_spikes_over_prior(X: CSR, prior: Array) -> CSR:
+    """Return the counts ``X`` without their spikes over the expected counts ``prior``."""
+    return replace_data(X, np.minimum(X.data, SPIKE_OFFSET + SPIKE_SLOPE * take_entries(prior, X)))
 
 
 def clip_spikes(X: CSR) -> CSR:

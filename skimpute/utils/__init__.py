@@ -54,6 +54,7 @@ from skimpute.utils.manifold import compute_umap
 from skimpute.utils.memory import check_fits_memory, get_available_memory
 from skimpute.utils.neighbors import (
     NeighborIndex,
+    compute_majority_vote,
     find_nearest_neighbors,
     hash_rows,
     lookup_row_hashes,
@@ -80,11 +81,13 @@ from skimpute.utils.sparsefuncs import (
     compute_pooled_profile,
     compute_row_totals,
     mask_zeros,
+    reduce_rows,
     scale_entries,
     scale_rows,
     sparse_dense_matmul,
     sparse_transpose_matmul,
     take_entries,
+    to_fractions,
 )
 from skimpute.utils.stacking import RowStacker, overwrite_entries, scatter_rows, stack_rows
 from skimpute.utils.state import TYPE_KEY, State, from_state, map_children, register_state, to_state

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from skimpute.utils.conversion import replace_data, take_columns, to_csr
 from skimpute.utils.parallel import map_in_threads
-from skimpute.utils.sparsefuncs import compute_row_totals
+from skimpute.utils.sparsefuncs import compute_row_totals, reduce_rows
 from skimpute.utils.typing import CSR, Array
 from skimpute.utils.validation import check_sparse_structure, check_values
 
@@ -180,9 +180,7 @@ class ChunkedMatrix:
 
 
 def _summarize_chunk(chunk: CSR, _: slice) -> tuple[Array, Array]:
-    maxima = np.zeros(chunk.shape[0])
-    is_nonempty = np.diff(chunk.indptr) > 0
-    maxima[is_nonempty] = np.maximum.reduceat(chunk.data, chunk.indptr[:-1][is_nonempty])
+    maxima = reduce_rows(np.maximum, chunk, chunk.data).astype(np.float64)
     return compute_row_totals(chunk), maxima
 
 

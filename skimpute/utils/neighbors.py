@@ -130,3 +130,9 @@ class NeighborIndex(NamedTuple):
         """Return the result of `find_nearest_neighbors` for cells with these ``counts``."""
         exclude = None if self.hashes is None else (hash_rows(counts), self.hashes)
         return find_nearest_neighbors(points, self.points, k, exclude, None)
+
+
+def compute_majority_vote(votes: Array) -> Array:
+    """Return the most frequent label in each row of ``votes``; ties go to the first column."""
+    support = (votes[:, :, None] == votes[:, None, :]).sum(axis=2)
+    return np.asarray(votes[np.arange(len(votes)), support.argmax(axis=1)])

@@ -13,7 +13,11 @@ from skimpute.utils.embedding import PearsonEmbedding
 from skimpute.utils.extmath import safe_divide
 from skimpute.utils.neighbors import find_nearest_neighbors
 from skimpute.utils.random import draw_seed
-from skimpute.utils.sparsefuncs import compute_gene_moments, compute_row_totals, scale_rows
+from skimpute.utils.sparsefuncs import (
+    compute_gene_moments,
+    compute_row_totals,
+    to_fractions,
+)
 from skimpute.utils.typing import CSR, Array
 
 #: The fraction of the sample that is drawn uniformly; the rest goes to small strata.
@@ -80,9 +84,7 @@ def _stratify(matrix: ChunkedMatrix, pilot: CSR, indices: Array, rng: np.random.
     points = embedding.transform(pilot)
     centroids = find_centroids(points, min(_MAX_STRATA, max(len(points) // 20, 1)), draw_seed(rng))
     n_centroids = len(centroids)
-    _, mean, variance = compute_gene_moments(
-        scale_rows(pilot, safe_divide(1, compute_row_totals(pilot)))
-    )
+    _, mean, variance = compute_gene_moments(to_fractions(pilot))
     upper_bounds = (mean + 8 * np.sqrt(variance)).astype(np.float32)
     assign = partial(_assign_strata, embedding, centroids, upper_bounds)
     strata, novelty = np.hstack(list(matrix.map(assign, n_jobs=None)))[:, indices]

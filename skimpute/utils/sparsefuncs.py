@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from skimpute.utils.conversion import map_csr_rows, replace_data
+from skimpute.utils.extmath import safe_divide
 from skimpute.utils.jit import check_sizes, compile_kernel
 from skimpute.utils.simd import add_scaled_row, allocate_rows, pad_rows
 from skimpute.utils.typing import CSR, Array, Matrix
@@ -148,6 +149,11 @@ def scale_rows(X: Matrix, factors: Array) -> Matrix:
     return X * _cast_factors(factors, X.dtype)[:, None]
 
 
+def to_fractions(X: Matrix) -> Matrix:
+    """Return ``X`` with each row divided by its total."""
+    return scale_rows(X, safe_divide(1, compute_row_totals(X)))
+
+
 def clip_columns(X: CSR, upper_bounds: Array) -> CSR:
     """Return ``X`` with each column's values limited to its bound."""
     data = np.empty_like(X.data)
@@ -226,3 +232,10 @@ def take_entries(values: Matrix, pattern: CSR) -> Array:
     out = np.zeros(pattern.nnz, values.dtype)
     _match_entries(values.data, values.indices, values.indptr, pattern.indices, pattern.indptr, out)
     return out
+
+
+def reduce_rows(function: np.ufunc, X: CSR, values: Array) -> Array:
+    """Reduce the ``values`` of each row's entries; an empty row gives 0."""
+    result, is_nonempty = np.zeros(X.shape[0], values.dtype), np.diff(X.indptr) > 0
+    result[is_nonempty] = function.reduceat(values, X.indptr[:-1][is_nonempty])
+    return result

@@ -14,6 +14,7 @@ from skimpute.utils import (
     PCAProjection,
     Seed,
     check_input,
+    compute_majority_vote,
     draw_sample,
     find_nearest_neighbors,
     hash_rows,
@@ -124,10 +125,6 @@ class NeighborVote:
 
     def predict(self, logs: CSR) -> Array:
         """Return the commonest label among each cell's neighbours; ties go to the nearest."""
-        votes = self.labels[
-            find_nearest_neighbors(self.projection.transform(logs), self.points, self.n_neighbors)[
-                0
-            ]
-        ]
-        support = (votes[:, :, None] == votes[:, None, :]).sum(axis=2)
-        return np.asarray(votes[np.arange(len(votes)), support.argmax(axis=1)])
+        points = self.projection.transform(logs)
+        neighbors = find_nearest_neighbors(points, self.points, self.n_neighbors)[0]
+        return compute_majority_vote(self.labels[neighbors])

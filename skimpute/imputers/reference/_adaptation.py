@@ -162,7 +162,8 @@ def _find_outliers(
     X, rng = _draw_compared_cells(matrix, estimator.random_state)
     if isinstance(estimator, BaseImputer):
         estimator.set_params(n_top_genes=0, extra_genes=model.genes, verbose=False)
-    test, training = X[::2], to_csr(alignment.complete_rows(X[1::2] if X.shape[0] > 1 else X))
+    test, others = X[::2], X[1::2] if X.shape[0] > 1 else X
+    training = to_csr(alignment.complete_rows(others))
     has_counts = X.shape[0] > 1 and take_columns(training, model.genes).nnz > 0
     own = estimator.fit_model(ChunkedMatrix(training), None, count_type) if has_counts else model
     is_matched, columns = alignment.columns[model.genes] >= 0, alignment.map_genes(model.genes)
@@ -197,5 +198,4 @@ def _find_outliers(
             rng,
         )
 
-    others = X[1::2] if X.shape[0] > 1 else X
     return compare_at_levels(compare_at_levels(others).select_inliers(others))

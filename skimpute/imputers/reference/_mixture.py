@@ -20,16 +20,14 @@ from skimpute.imputers.stacking._calibration import shrink_ratios
 from skimpute.imputers.stacking._fitting import FALSE_DISCOVERY_RATE
 from skimpute.imputers.stacking._model import DenoiserModel
 from skimpute.imputers.stacking._uncertainty import Posterior, PosteriorModel
-from skimpute.preprocessing import SPIKE_OFFSET, SPIKE_SLOPE, thin_counts
+from skimpute.preprocessing import clip_spikes_over_prior, thin_counts
 from skimpute.utils import (
     CSR,
     Array,
     ChunkedMatrix,
     compute_pooled_profile,
     encode_one_hot,
-    replace_data,
     sparse_transpose_matmul,
-    take_entries,
     to_dense,
 )
 
@@ -126,8 +124,7 @@ def _calibrate_levels(reference: AlignedDenoiser, X: CSR) -> AlignedDenoiser:
 
     def sum_chunk(chunk: CSR, rows: slice) -> Array:
         counts, expected, _ = model.predict_expected(reference.alignment.complete_rows(chunk))
-        limits = SPIKE_OFFSET + SPIKE_SLOPE * take_entries(expected, counts)
-        counts = replace_data(counts, np.minimum(counts.data, limits))
+        counts = clip_spikes_over_prior(counts, expected)
         halves = to_dense(encode_one_hot(np.arange(rows.start, rows.stop) % 2, 2))
         return np.array([sparse_transpose_matmul(counts, halves).T, halves.T @ expected])[
             :, :, genes

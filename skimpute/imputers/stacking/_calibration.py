@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, gammaln, logit, xlogy
 
-from skimpute.preprocessing import SPIKE_OFFSET, SPIKE_SLOPE
+from skimpute.preprocessing import clip_spikes_over_prior
 from skimpute.utils import (
     Array,
     CellFeatures,
@@ -18,9 +18,7 @@ from skimpute.utils import (
     map_in_threads,
     predict_centroids,
     register_state,
-    replace_data,
     select_spaced_indices,
-    take_entries,
     to_dense,
 )
 
@@ -71,8 +69,7 @@ def fit_calibration(centroids: list[Array], cells: CellFeatures, priors: Array) 
     """Return the factors ``(observed + shape) / (expected + shape)`` for the cells' ``priors``."""
 
     # A stray cell's large count would otherwise raise its whole cluster.
-    limits = SPIKE_OFFSET + SPIKE_SLOPE * take_entries(priors, cells.counts)
-    counts = replace_data(cells.counts, np.minimum(cells.counts.data, limits))
+    counts = clip_spikes_over_prior(cells.counts, priors)
 
     def sum_clusters(cluster_centroids: Array) -> tuple[Array, Array]:
         labels, n_clusters = (

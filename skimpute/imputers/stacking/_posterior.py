@@ -205,7 +205,7 @@ def apply_posterior(
     *,
     rescale: bool,
     misfit: MisfitRule | None = None,
-    spike: tuple[float, float] = (3.0, 4.0),
+    spike: tuple[float, float] = (float(SPIKE_OFFSET), float(SPIKE_SLOPE)),
 ) -> None:
     """Replace ``prior`` by the posterior mean, in place.
 
