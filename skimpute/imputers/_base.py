@@ -31,10 +31,9 @@ from skimpute.utils import (
     check_number,
     check_shape,
     draw_sample,
-    limit_blas_threads,
     make_rng,
     select_spaced_indices,
-    set_default_n_jobs,
+    use_threads,
 )
 
 #: A matrix in memory gets a multiple of this many equal chunks, so that threads end together.
@@ -140,8 +139,7 @@ class BaseCountTransformer(CountsInputMixin, TransformerMixin, BaseEstimator):
             check_batch_memory(batch, matrix.shape[1])
         rng = make_rng(self.random_state)
         with (
-            limit_blas_threads(),
-            set_default_n_jobs(self.n_jobs),
+            use_threads(self.n_jobs),
             config_context(transform_output="default"),
         ):
             sample = draw_sample(

@@ -1,6 +1,5 @@
 """Wiring shared by both published methods: gene selection, groups and dropout masks."""
 
-import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -36,15 +35,13 @@ from skimpute.utils import (
     check_labels,
     check_number,
     compute_gene_moments,
+    compute_in_threads,
     compute_row_totals,
     convert_component_input,
     convert_to_container,
     draw_seed,
     find_fit_parameters,
-    get_thread_count,
-    map_in_threads,
     resolve_gene_indices,
-    set_default_n_jobs,
     stack_rows,
     take_columns,
 )
@@ -116,14 +113,7 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
         """Return ``fit_group(rows, seed)`` for each group, computed in threads."""
         tasks = [(rows, draw_seed(rng)) for rows in iter_training_rows(labels, weight, rng)]
         order = np.argsort([-len(rows) for rows, _ in tasks], kind="stable")
-        threads_per_row = get_thread_count(self.n_jobs) / sum(len(rows) for rows, _ in tasks)
-
-        def fit_task(group: int) -> Any:
-            # A group with most of the cells would otherwise leave the other threads idle.
-            with set_default_n_jobs(max(math.ceil(threads_per_row * len(tasks[group][0])), 1)):
-                return fit_group(*tasks[group])
-
-        results = list(map_in_threads(fit_task, order, self.n_jobs, len(tasks)))
+        results = compute_in_threads(lambda group: fit_group(*tasks[group]), order)
         return [results[index] for index in np.argsort(order)]
 
     def select_genes(self, sample: Sample) -> Array:

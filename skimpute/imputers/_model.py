@@ -29,10 +29,10 @@ from skimpute.utils import (
     register_state,
     safe_divide,
     select_top_indices,
-    set_default_n_jobs,
     to_csr,
     to_dense,
     to_state,
+    use_threads,
 )
 
 #: The key of the imputed counts among the layers of a result.
@@ -102,7 +102,7 @@ class FittedModel(ABC):
         """Reject another width, and make components return arrays and use one thread."""
         if chunk.shape[1] != self.n_features:
             raise ValueError(f"X has {chunk.shape[1]} genes, but the model has {self.n_features}.")
-        with config_context(transform_output="default"), set_default_n_jobs(1):
+        with config_context(transform_output="default"), use_threads(1):
             yield
 
     def transform_chunk(

@@ -1,5 +1,6 @@
 """Numerical and validation routines: the lowest layer, which imports no other package."""
 
+from skimpute.utils.blas import limit_blas_threads
 from skimpute.utils.chunking import (
     ChunkedMatrix,
     Converter,
@@ -60,11 +61,12 @@ from skimpute.utils.neighbors import (
     lookup_row_hashes,
 )
 from skimpute.utils.parallel import (
+    compute_in_threads,
     get_thread_count,
-    limit_blas_threads,
     map_in_threads,
     map_row_slices,
-    set_default_n_jobs,
+    run_concurrently,
+    use_threads,
 )
 from skimpute.utils.random import clone_with_seed, draw_seed, make_rng
 from skimpute.utils.sampling import (

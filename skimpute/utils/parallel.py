@@ -1,19 +1,18 @@
-"""An ordered thread map with back-pressure, and the BLAS thread limit that it needs."""
+"""Ordered thread maps that nest: all maps within one `use_threads` share its threads."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import ContextVar
-from typing import TypeVar
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar, copy_context
+from functools import partial
+from typing import Any, TypeVar
 
-# Importing scipy.linalg loads SciPy's own BLAS, which the controller must see.
-import scipy.linalg  # noqa: F401
-from joblib import cpu_count, effective_n_jobs
+from joblib import effective_n_jobs
 from sklearn.utils import gen_even_slices
-from threadpoolctl import ThreadpoolController
+
+from skimpute.utils.blas import get_blas_threads, limit_blas_threads
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -22,77 +21,99 @@ T = TypeVar("T")
 _MAX_DEFAULT_THREADS = 8
 #: Matrix entries per task of `map_row_slices`: about a millisecond, ten times a task's overhead.
 _MIN_TASK_ENTRIES = 2**18
-_DEFAULT_N_JOBS: ContextVar[int | None] = ContextVar("n_jobs", default=None)
 
 
-class _BlasLimiter:
-    """A reference-counted limit of one BLAS thread.
+class _Scheduler:
+    """A task queue that ``thread_count - 1`` workers share with each thread that awaits a result.
 
-    The limit is process-wide. Without the count, the later of two overlapping users would save
-    the limit of 1 as the original value and restore it permanently.
+    Since a waiting thread runs queued tasks, a task can submit and await others without deadlock.
     """
 
-    def __init__(self) -> None:
-        self._controller = ThreadpoolController().select(user_api="blas")
-        self._lock = threading.Lock()
-        self._exit_stack = ExitStack()
-        self._user_count = 0
-        self._original_threads = 1
-        self._cpu_count = cpu_count()
+    def __init__(self, thread_count: int) -> None:
+        self.thread_count = thread_count
+        self._queue: dict[Future[Any], Callable[[], Any]] = {}
+        self._changed = threading.Condition()
+        self._workers = ThreadPoolExecutor(max(thread_count - 1, 1), "skimpute")
 
-    def get_original_threads(self) -> int:
-        """Return the BLAS thread count that applies without this limit."""
-        with self._lock:
-            return self._original_threads if self._user_count else self._query_threads()
+    def __enter__(self) -> "_Scheduler":
+        return self
 
-    def _query_threads(self) -> int:
-        limits = [info["num_threads"] for info in self._controller.info()]
-        if not limits:
-            # threadpoolctl cannot see Apple's Accelerate. joblib sets this variable in its workers.
-            variable = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
-            limits = [max(int(variable), 1)] if variable.isdigit() else []
-        return int(min([self._cpu_count, *limits]))
+    def __exit__(self, *_: object) -> None:
+        self._workers.shutdown(cancel_futures=True)
 
-    @contextmanager
-    def limit(self) -> Iterator[None]:
-        """Hold the limit for the duration of the context."""
-        with self._lock:
-            if self._user_count == 0:
-                self._original_threads = self._query_threads()
-                self._exit_stack.enter_context(self._controller.limit(limits=1))
-            self._user_count += 1
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        """Queue ``function``, to run in a copy of the caller's context."""
+        future: Future[T] = Future()
+        context = copy_context()
+        context.run(_SCHEDULER.set, self)
+        with self._changed:
+            self._queue[future] = partial(context.run, function)
+            self._changed.notify_all()
+        self._workers.submit(self._run, future)
+        return future
+
+    def cancel(self, futures: Iterable[Future[Any]]) -> None:
+        """Remove the tasks that have not started."""
+        with self._changed:
+            for future in futures:
+                self._queue.pop(future, None)
+
+    def _run(self, future: Future[Any]) -> None:
+        with self._changed:
+            function = self._queue.pop(future, None)
+        if function is None:
+            return
         try:
-            yield
+            with limit_blas_threads():
+                future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
         finally:
-            with self._lock:
-                self._user_count -= 1
-                if self._user_count == 0:
-                    self._exit_stack.close()
+            with self._changed:
+                self._changed.notify_all()
+
+    def wait_for_first(self, futures: deque[Future[T]]) -> T:
+        """Remove the first of ``futures`` and return its result, running queued tasks meanwhile."""
+        while not futures[0].done():
+            with self._changed:
+                self._changed.wait_for(lambda: futures[0].done() or self._queue)
+                # The newest task is the most deeply nested, and so the shortest.
+                own = (future for future in futures if future in self._queue)
+                task = next(own, None) or next(reversed(self._queue), futures[0])
+            self._run(task)
+        return futures.popleft().result()
 
 
-_LIMITER = _BlasLimiter()
-
-
-def limit_blas_threads() -> AbstractContextManager[None]:
-    """Limit BLAS to one thread; its idle threads busy-wait and compete with a thread pool."""
-    return _LIMITER.limit()
-
-
-@contextmanager
-def set_default_n_jobs(n_jobs: int | None) -> Iterator[None]:
-    """Make ``n_jobs``, if given, the meaning of ``None``, for code without such a parameter."""
-    token = _DEFAULT_N_JOBS.set(n_jobs or _DEFAULT_N_JOBS.get())
-    try:
-        yield
-    finally:
-        _DEFAULT_N_JOBS.reset(token)
+_SCHEDULER: ContextVar[_Scheduler | None] = ContextVar("scheduler", default=None)
 
 
 def get_thread_count(n_jobs: int | None) -> int:
     """Resolve ``n_jobs``. ``None`` follows the BLAS limit, which joblib lowers in its workers."""
-    if (n_jobs := _DEFAULT_N_JOBS.get() if n_jobs is None else n_jobs) is not None:
+    if n_jobs is not None:
         return int(effective_n_jobs(n_jobs))
-    return min(_MAX_DEFAULT_THREADS, _LIMITER.get_original_threads())
+    if (scheduler := _SCHEDULER.get()) is not None:
+        return scheduler.thread_count
+    return min(_MAX_DEFAULT_THREADS, get_blas_threads())
+
+
+def _open_scheduler(n_jobs: int | None) -> _Scheduler | nullcontext[_Scheduler]:
+    scheduler, thread_count = _SCHEDULER.get(), get_thread_count(n_jobs)
+    if scheduler is not None and scheduler.thread_count == thread_count:
+        return nullcontext(scheduler)
+    return _Scheduler(thread_count)
+
+
+@contextmanager
+def use_threads(n_jobs: int | None) -> Iterator[None]:
+    """Run all maps with ``n_jobs=None`` on these ``n_jobs`` threads, and BLAS on one."""
+    with limit_blas_threads(), _open_scheduler(n_jobs) as scheduler:
+        token = _SCHEDULER.set(scheduler)
+        try:
+            yield
+        finally:
+            _SCHEDULER.reset(token)
 
 
 def map_in_threads(
@@ -100,27 +121,39 @@ def map_in_threads(
 ) -> Iterator[T]:
     """Yield ``function(item)`` for each item, in order, computed in threads.
 
-    However slowly results are consumed, only one per thread is pending, or ``max_pending``.
-    Within ``function``, ``n_jobs=None`` means one thread.
+    However slowly results are consumed, only two per thread are pending, or ``max_pending``.
     """
-    thread_count = get_thread_count(n_jobs)
-    pending: deque[Future[T]] = deque()
-
-    def call_serially(item: S) -> T:
-        # The limit is not held across a yield, where a consumer's exception would keep it.
-        with limit_blas_threads(), set_default_n_jobs(1):
-            return function(item)
-
-    if thread_count == 1:
-        yield from map(call_serially, items)
-        return
-    with ThreadPoolExecutor(thread_count, "skimpute") as pool:
+    if get_thread_count(n_jobs) == 1:
         for item in items:
-            pending.append(pool.submit(call_serially, item))
-            if len(pending) > max(thread_count, max_pending):
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+            # The limit is not held across a yield, where a consumer's exception would keep it.
+            with use_threads(1):
+                result = function(item)
+            yield result
+        return
+    pending: deque[Future[T]] = deque()
+    with _open_scheduler(n_jobs) as scheduler:
+        try:
+            for item in items:
+                pending.append(scheduler.submit(partial(function, item)))
+                if len(pending) >= max(2 * scheduler.thread_count, max_pending):
+                    yield scheduler.wait_for_first(pending)
+            while pending:
+                yield scheduler.wait_for_first(pending)
+        finally:
+            scheduler.cancel(pending)
+
+
+def compute_in_threads(function: Callable[[S], T], items: Iterable[S]) -> list[T]:
+    """Return ``function(item)`` for all items, computed in threads."""
+    items = list(items)
+    if len(items) < 2:
+        return list(map(function, items))
+    return list(map_in_threads(function, items, None, len(items)))
+
+
+def run_concurrently(*functions: Callable[[], Any]) -> list[Any]:
+    """Return the results of independent ``functions``, computed in threads."""
+    return compute_in_threads(lambda function: function(), functions)
 
 
 def map_row_slices(function: Callable[[slice], T], n_rows: int, n_entries: int) -> list[T]:
@@ -129,9 +162,8 @@ def map_row_slices(function: Callable[[slice], T], n_rows: int, n_entries: int) 
     The slices depend on the matrix and not on the thread count, so a sum of the results is
     reproducible.
     """
-    n_tasks = int(min(n_entries // _MIN_TASK_ENTRIES, n_rows, _MAX_DEFAULT_THREADS))
-    if n_tasks < 2:
+    n_tasks = max(int(min(n_entries // _MIN_TASK_ENTRIES, n_rows, _MAX_DEFAULT_THREADS)), 1)
+    if n_tasks == 1:
         return [function(slice(0, n_rows))]
     # A power of two divides evenly among the usual thread counts.
-    slices = gen_even_slices(n_rows, 2 ** (n_tasks.bit_length() - 1))
-    return list(map_in_threads(function, slices, None, n_tasks))
+    return compute_in_threads(function, gen_even_slices(n_rows, 2 ** (n_tasks.bit_length() - 1)))

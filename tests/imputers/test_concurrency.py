@@ -9,7 +9,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from skimpute import StackingDenoiser
-from skimpute.utils import get_thread_count, parallel
+from skimpute.imputers import METHODS
 from tests.helpers import ROOT, make_small_counts, to_array
 
 SCRIPT = """
@@ -55,10 +55,11 @@ def test_blas_threads_are_restored_while_a_traceback_lives():
         } == {2}
 
 
-def test_thread_count_follows_the_environment_without_a_visible_blas(monkeypatch):
-    monkeypatch.setattr(
-        parallel._LIMITER, "_controller", parallel._LIMITER._controller.select(user_api="none")
-    )
-    monkeypatch.setattr(parallel._LIMITER, "_cpu_count", 8)
-    monkeypatch.setenv("OMP_NUM_THREADS", "3")
-    assert get_thread_count(None) == 3
+@pytest.mark.parametrize("method", METHODS)
+def test_threaded_transform_restores_the_blas_threads(method):
+    X = make_small_counts(3000, 50)[0]
+    before = threadpool_info()
+    estimator = METHODS[method](max_cells=200, n_jobs=3, random_state=0).fit(X)
+    for _ in range(3):
+        estimator.transform(X)
+    assert [info for info in before if info not in threadpool_info()] == []

@@ -1,9 +1,20 @@
-"""The thread map and its BLAS limit."""
+"""The thread maps and their BLAS limit."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limits
 
-from skimpute.utils import get_thread_count, map_in_threads, set_default_n_jobs
+from skimpute.utils import (
+    compute_in_threads,
+    get_thread_count,
+    map_in_threads,
+    run_concurrently,
+    use_threads,
+)
+from skimpute.utils.blas import BlasLimiter
 
 
 def get_blas_threads():
@@ -22,8 +33,67 @@ def test_overlapping_maps_restore_the_blas_limit():
         assert get_blas_threads() == before
 
 
-@pytest.mark.parametrize("n_jobs", [1, 2])
-def test_nested_maps_default_to_one_thread(n_jobs):
-    with set_default_n_jobs(4):
-        assert list(map_in_threads(get_thread_count, [None, None], n_jobs)) == [1, 1]
-        assert get_thread_count(None) == 4
+# OpenBLAS's limit is process-wide. OpenMP's is per thread, like MKL's.
+@pytest.mark.parametrize("user_api", ["blas", "openmp"])
+def test_limit_is_restored_when_its_first_user_leaves_first(user_api):
+    controller = ThreadpoolController().select(user_api=user_api)
+
+    def get_limits():
+        return {info["num_threads"] for info in controller.info()}
+
+    with controller.limit(limits=2), ThreadPoolExecutor(1) as other_thread:
+        limiter = BlasLimiter(controller.lib_controllers)
+        first, second = limiter.limit(), limiter.limit()
+        with first:
+            other_thread.submit(second.__enter__).result()
+            assert get_limits() == {1}
+        assert other_thread.submit(get_limits).result() == {1}
+        other_thread.submit(second.__exit__, None, None, None).result()
+        assert get_limits() == {2}
+
+
+def test_thread_count_follows_the_environment_without_a_visible_blas(monkeypatch):
+    monkeypatch.setattr("skimpute.utils.blas.cpu_count", lambda: 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert BlasLimiter([]).get_original_threads() == 3
+
+
+@pytest.mark.parametrize("n_jobs", [1, 2, 4])
+def test_nested_maps_share_n_jobs_threads(n_jobs):
+    threads = set()
+
+    def add_leaves(depth):
+        threads.add(threading.get_ident())
+        return sum(compute_in_threads(add_leaves, [depth - 1] * 3)) if depth else 1
+
+    threads_before = threading.active_count()
+    with use_threads(n_jobs):
+        assert add_leaves(4) == 81
+    assert len(threads) <= n_jobs
+    assert threading.active_count() <= threads_before
+
+
+def test_idle_thread_runs_the_tasks_of_a_nested_map():
+    barrier = threading.Barrier(2, timeout=30)
+    with use_threads(2):
+        arrivals, _ = run_concurrently(lambda: run_concurrently(barrier.wait, barrier.wait), int)
+    assert sorted(arrivals) == [0, 1]
+
+
+def test_error_in_a_nested_task_is_raised_and_cancels_queued_tasks():
+    started = []
+
+    def divide(divisor):
+        started.append(divisor)
+        time.sleep(0.01 * bool(divisor))
+        return 1 / divisor
+
+    with pytest.raises(ZeroDivisionError), use_threads(2):
+        run_concurrently(lambda: compute_in_threads(divide, range(1000)), int)
+    assert len(started) < 1000
+
+
+def test_items_are_read_only_as_results_are_consumed():
+    items = iter(range(100))
+    assert next(map_in_threads(abs, items, 2)) == 0
+    assert next(items) == 4

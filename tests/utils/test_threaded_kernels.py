@@ -15,13 +15,13 @@ from skimpute.utils import (
     map_row_slices,
     mask_zeros,
     regress_out,
-    set_default_n_jobs,
     sparse_dense_matmul,
     sparse_transpose_matmul,
     take_columns,
     take_entries,
     to_csr,
     to_dense,
+    use_threads,
 )
 from skimpute.utils.sparsefuncs import clip_columns, scale_entries
 
@@ -66,7 +66,7 @@ def test_result_matches_numpy_for_any_thread_count(name):
     compute, compute_expected = OPERATIONS[name]
     results = []
     for n_jobs in (1, 3):
-        with set_default_n_jobs(n_jobs):
+        with use_threads(n_jobs):
             results.append(compute())
     np.testing.assert_array_equal(*results)
     np.testing.assert_allclose(results[0], compute_expected(), rtol=1e-5, atol=1e-5)

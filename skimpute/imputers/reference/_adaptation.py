@@ -26,15 +26,14 @@ from skimpute.utils import (
     compute_row_totals,
     drop_zeros,
     hash_rows,
-    limit_blas_threads,
     make_rng,
     safe_divide,
     scale_entries,
     scale_rows,
-    set_default_n_jobs,
     take_columns,
     to_csr,
     to_dense,
+    use_threads,
 )
 
 #: The cells on which a reference is compared with the sample's own fit.
@@ -70,7 +69,7 @@ def adapt_reference(
     def predict_expected(chunk: CSR) -> tuple[CSR, Array, Array]:
         return model.predict_expected(alignment.complete_rows(chunk))
 
-    with limit_blas_threads(), set_default_n_jobs(estimator.n_jobs), warnings.catch_warnings():
+    with use_threads(estimator.n_jobs), warnings.catch_warnings():
         # The verdict is that of the mixture, and an imputer's own fit is not applied.
         warnings.simplefilter("ignore", NoGainWarning)
         warnings.simplefilter("ignore", NothingFilledWarning)
