@@ -29,7 +29,7 @@ from skimpute.utils import (
     Slot,
     call_smoother,
     check_number,
-    compute_gene_moments,
+    compute_gene_means,
     compute_row_totals,
     draw_seed,
     hash_rows,
@@ -276,7 +276,7 @@ class CPARIImputer(BaseImputer):
             detection=detection,
             smoothers=list(smoothers),
             dropout_rates=list(dropout_rates),
-            gene_means=compute_gene_moments(X, weight).mean,
+            gene_means=compute_gene_means(X, weight),
             min_dropout_rate=_MIN_DROPOUT_RATE if self.discount == "auto" else np.inf,
         )
         if not self.n_neighbors:

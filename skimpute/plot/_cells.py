@@ -18,7 +18,7 @@ from skimpute.utils import (
     Array,
     Matrix,
     check_counts,
-    compute_gene_moments,
+    compute_gene_means,
     compute_group_sums,
     compute_umap,
     find_nearest_neighbors,
@@ -185,14 +185,14 @@ def zeros_against_mean(
             get_counts(X, imputed),
         )
     X = get_counts(X)
-    mean = compute_gene_moments(X).mean
+    mean = compute_gene_means(X)
     is_detected, ax = mean > 0, prepare_axes(ax)
     for name, matrix, color in (("observed", X, GREY), ("imputed", imputed, BLUE)):
         if matrix is not None:
             detection = _compute_detection(
                 check_counts(matrix), expected_counts and name == "imputed"
             )
-            zeros = 1 - compute_gene_moments(detection).mean
+            zeros = 1 - compute_gene_means(detection)
             ax.scatter(
                 mean[is_detected],
                 zeros[is_detected],

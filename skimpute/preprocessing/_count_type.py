@@ -7,6 +7,7 @@ import numpy as np
 from skimpute.utils import (
     CSR,
     Array,
+    compute_gene_means,
     compute_gene_moments,
     compute_row_totals,
     replace_data,
@@ -99,7 +100,7 @@ def compute_low_count_ratio(X: CSR) -> float:
     number. Fractions count as the nearest integer.
     """
     n_detected, n_high = (
-        compute_gene_moments(replace_data(X, to_dense(X.data >= bound + 0.5))).mean * X.shape[0]
+        compute_gene_means(replace_data(X, to_dense(X.data >= bound + 0.5))) * X.shape[0]
         for bound in (0, _MAX_LOW_COUNT)
     )
     detection_rate = n_detected / (np.count_nonzero(np.diff(X.indptr)) + 1)

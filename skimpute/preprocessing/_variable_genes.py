@@ -5,6 +5,7 @@ import numpy as np
 from skimpute.utils import (
     CSR,
     Array,
+    clip_columns,
     compute_gene_moments,
     compute_row_totals,
     safe_divide,
@@ -39,7 +40,7 @@ def rank_by_vst(X: CSR, weight: Array, min_cells: float) -> Array:
     if varying.any():
         expected[varying] = 10 ** fit_loess(np.log10(mean[varying]), np.log10(variance[varying]))
     n = X.shape[0]
-    clipped = compute_gene_moments(X, weight, cap=mean + np.sqrt(n * expected))
+    clipped = compute_gene_moments(clip_columns(X, mean + np.sqrt(n * expected)), weight)
     # Seurat measures the clipped values' spread around the unclipped mean.
     clipped_variance = clipped.variance + (clipped.mean - mean) ** 2 * n / max(n - 1, 1)
     order = np.argsort(-safe_divide(clipped_variance, expected), kind="stable")

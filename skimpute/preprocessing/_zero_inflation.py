@@ -5,6 +5,7 @@ import numpy as np
 from skimpute.utils import (
     CSR,
     Array,
+    compute_gene_means,
     compute_gene_moments,
     compute_row_totals,
     replace_data,
@@ -66,7 +67,7 @@ def clip_spikes(X: CSR) -> CSR:
     ones = replace_data(X, np.ones_like(X.data))
     # The second round uses a profile that the spikes have not raised.
     for _ in range(2):
-        profile = to_dense(safe_divide(compute_gene_moments(clipped).mean, totals.mean()))
+        profile = to_dense(safe_divide(compute_gene_means(clipped), totals.mean()))
         clipped = scale_entries(ones, SPIKE_SLOPE * totals, profile)
         clipped.data += SPIKE_OFFSET
         np.minimum(clipped.data, X.data, out=clipped.data)

@@ -34,6 +34,7 @@ from skimpute.utils.conversion import (
     convert_to_container,
     drop_zeros,
     replace_data,
+    slice_rows,
     take_columns,
     to_csr,
     to_dense,
@@ -42,7 +43,6 @@ from skimpute.utils.decomposition import PCAProjection
 from skimpute.utils.embedding import PearsonEmbedding
 from skimpute.utils.extmath import (
     build_depth_polynomial,
-    combine_rows,
     encode_one_hot,
     encode_sparse_one_hot,
     regress_out,
@@ -69,6 +69,7 @@ from skimpute.utils.parallel import (
     use_threads,
 )
 from skimpute.utils.random import clone_with_seed, draw_seed, make_rng
+from skimpute.utils.row_product import RowProduct, RowTerm
 from skimpute.utils.sampling import (
     Sample,
     draw_sample,
@@ -76,8 +77,19 @@ from skimpute.utils.sampling import (
     sample_unbiased_mask,
     select_spaced_indices,
 )
-from skimpute.utils.simd import VECTOR_SIZE, add_scaled_row, allocate_rows, dot_rows, pad_rows
+from skimpute.utils.simd import (
+    Width,
+    add_scaled,
+    allocate_rows,
+    dot_rows,
+    get_width,
+    load_row,
+    pad_rows,
+    store_row,
+)
 from skimpute.utils.sparsefuncs import (
+    clip_columns,
+    compute_gene_means,
     compute_gene_moments,
     compute_group_sums,
     compute_pooled_profile,

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from sklearn.utils import gen_batches
 from tqdm import tqdm
 
-from skimpute.utils.conversion import replace_data, take_columns, to_csr
+from skimpute.utils.conversion import replace_data, slice_rows, take_columns, to_csr
 from skimpute.utils.parallel import map_in_threads
 from skimpute.utils.sparsefuncs import compute_row_totals, reduce_rows
 from skimpute.utils.typing import CSR, Array
@@ -123,14 +123,7 @@ class ChunkedMatrix:
         X = self.source
         if not isinstance(index, slice):
             return prepare_chunk(X[index], index, self.columns, self.converter)
-        if sp.issparse(X):
-            # SciPy's slicing copies the rows one entry at a time; this is a view.
-            indptr = X.indptr[index.start : index.stop + 1]
-            entries = slice(indptr[0], indptr[-1])
-            arrays = (X.data[entries], X.indices[entries], indptr - indptr[0])
-            stored = sp.csr_matrix(arrays, shape=(len(indptr) - 1, X.shape[1]))
-        else:
-            stored = X[index]
+        stored = slice_rows(X, index) if sp.issparse(X) else X[index]
         return prepare_chunk(stored, range(index.start, index.stop), self.columns, self.converter)
 
     def take(self, rows: Array) -> CSR:

@@ -54,10 +54,27 @@ def to_csr(X: Matrix, dtype: type | np.dtype = np.float32) -> CSR:
     return canonical
 
 
+def _wrap_arrays(data: Array, indices: Array, indptr: Array, shape: tuple[int, ...]) -> CSR:
+    """Return a CSR view of valid arrays; SciPy's constructor would scan or copy them."""
+    out = sp.csr_matrix(shape, dtype=data.dtype)
+    dtype = np.int32 if max(len(data), *shape) < 2**31 else np.int64
+    out.data = data
+    out.indices, out.indptr = indices.astype(dtype, copy=False), indptr.astype(dtype, copy=False)
+    return out
+
+
 def _build_canonical_csr(data: Array, indices: Array, indptr: Array, shape: tuple[int, ...]) -> CSR:
-    out = sp.csr_matrix((data, indices, indptr), shape=shape)
+    out = _wrap_arrays(data, indices, indptr, shape)
     out.has_canonical_format = True
     return out
+
+
+def slice_rows(X: CSR, rows: slice) -> CSR:
+    """Return a view of consecutive rows; SciPy's slicing copies them one entry at a time."""
+    start, stop, _ = rows.indices(X.shape[0])
+    indptr = X.indptr[start : stop + 1]
+    entries, shape = slice(indptr[0], indptr[-1]), (stop - start, X.shape[1])
+    return _wrap_arrays(X.data[entries], X.indices[entries], indptr - indptr[0], shape)
 
 
 def replace_data(X: CSR, data: Array) -> CSR:

@@ -9,6 +9,7 @@ from skimpute.utils.conversion import take_columns, to_dense
 from skimpute.utils.extmath import safe_divide, select_top_indices
 from skimpute.utils.sparsefuncs import (
     clip_columns,
+    compute_gene_means,
     compute_gene_moments,
     sparse_dense_matmul,
     sparse_transpose_matmul,
@@ -111,7 +112,7 @@ def _regress_columns(values: CSR, covariates: Array) -> tuple[Array, Array]:
     """Return the coefficients of each column on the covariates, and its residual deviation."""
     n_cells = values.shape[0]
     weights = np.ascontiguousarray(np.linalg.pinv(covariates, 1e-6))
-    trend = n_cells * np.array([compute_gene_moments(values, weight).mean for weight in weights])
+    trend = n_cells * np.array([compute_gene_means(values, weight) for weight in weights])
     _, mean, variance = compute_gene_moments(values)
     squares = (n_cells - 1) * variance + n_cells * mean**2
     residual_squares = squares - (trend * (covariates.T @ covariates @ trend)).sum(axis=0)

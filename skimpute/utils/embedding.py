@@ -5,7 +5,12 @@ import numpy as np
 from skimpute.utils.conversion import take_columns
 from skimpute.utils.decomposition import PCAProjection
 from skimpute.utils.extmath import safe_divide, select_top_indices
-from skimpute.utils.sparsefuncs import compute_gene_moments, compute_row_totals, scale_entries
+from skimpute.utils.sparsefuncs import (
+    compute_gene_means,
+    compute_gene_moments,
+    compute_row_totals,
+    scale_entries,
+)
 from skimpute.utils.state import register_state
 from skimpute.utils.typing import CSR, Array
 
@@ -24,7 +29,7 @@ class PearsonEmbedding:
         self, X: CSR, n_components: int, seed: int, n_genes: int = 3000, n_iter: int = 4
     ) -> None:
         totals = compute_row_totals(X)
-        fractions = safe_divide(compute_gene_moments(X).mean, totals.mean())
+        fractions = safe_divide(compute_gene_means(X), totals.mean())
         self.gene_scale = safe_divide(1, np.sqrt(fractions)).astype(np.float32)
         self.median_total = max(float(np.median(totals)), 1e-9)
         sqrt_totals = np.sqrt(totals)

@@ -6,7 +6,6 @@ import numpy as np
 import scipy.sparse as sp
 
 from skimpute.utils.conversion import to_dense
-from skimpute.utils.jit import compile_kernel
 from skimpute.utils.parallel import map_row_slices
 from skimpute.utils.typing import CSR, Array
 
@@ -75,22 +74,3 @@ def build_depth_polynomial(totals: Array, reference: Array | None = None) -> Arr
     return np.vander(
         (depth - log_reference.mean()) / max(log_reference.std(), 0.01), 4, increasing=True
     )
-
-
-@compile_kernel(fastmath={"contract"})
-def _add_rows(table: Array, indices: Array, weights: Array, out: Array) -> None:
-    for i in range(len(out)):
-        row = out[i]
-        for k in range(indices.shape[1]):
-            values, weight = table[indices[i, k]], weights[i, k]
-            for j in range(len(row)):
-                row[j] += weight * values[j]
-
-
-def combine_rows(table: Array, indices: Array, weights: Array) -> Array:
-    """Return the sum over ``k`` of ``weights[:, k, None] * table[indices[:, k]]``, in float32."""
-    if indices.shape != weights.shape or not 0 <= indices.min() <= indices.max() < len(table):
-        raise ValueError(f"Expected one weight for each index, and indices below {len(table)}.")
-    out = np.zeros((len(indices), table.shape[1]), np.float32)
-    _add_rows(to_dense(table), np.ascontiguousarray(indices, np.int64), to_dense(weights), out)
-    return out

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.utils import gen_batches
 
-from skimpute.utils.conversion import map_csr_rows, to_csr, to_dense
+from skimpute.utils.conversion import map_csr_rows, to_csr
 from skimpute.utils.jit import check_sizes, compile_kernel
 from skimpute.utils.parallel import get_thread_count, map_in_threads
 from skimpute.utils.state import register_state
@@ -69,12 +69,14 @@ def find_nearest_neighbors(
     check_sizes(len(reference), len(reference_hashes))
     if min(k, len(reference)) < 1:
         raise ValueError(f"Cannot search {k} neighbours among {len(reference)} points.")
-    padding = ((0, 0), (0, -queries.shape[1] % 4))
-    queries, reference = np.pad(queries, padding), np.pad(reference, padding)
-    queries, transposed, k = to_dense(queries), to_dense(reference.T), min(k, len(reference))
+    # The kernel takes four dimensions at a time.
+    n_dimensions, k = queries.shape[1], min(k, len(reference))
+    padded = np.zeros((len(queries), n_dimensions + -n_dimensions % 4), np.float32)
+    transposed = np.zeros((padded.shape[1], len(reference)), np.float32)
+    padded[:, :n_dimensions], transposed[:n_dimensions] = queries, reference.T
 
     def search_rows(rows: slice) -> tuple[Array, Array]:
-        return _search_neighbors(queries[rows], transposed, reference_hashes, query_hashes[rows], k)
+        return _search_neighbors(padded[rows], transposed, reference_hashes, query_hashes[rows], k)
 
     if get_thread_count(n_jobs) == 1:
         return search_rows(slice(None))

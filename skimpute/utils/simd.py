@@ -1,8 +1,8 @@
-"""Vector operations on the rows of thin float32 matrices, for use inside numba kernels.
+"""Rows of thin float32 matrices as vector values, for use inside numba kernels.
 
-A sparse product does one such operation per stored entry. On rows of 32 to 64 values, the alias
-checks and remainder loops of LLVM's auto-vectoriser cost more than the arithmetic, so these
-intrinsics emit the vector instructions directly. LLVM lowers them to what the processor has.
+A sparse product does one row operation per stored entry. On rows of 32 to 64 values, the alias
+checks and remainder loops of LLVM's auto-vectoriser cost more than the arithmetic. A `_Row` instead
+stays in registers, and LLVM lowers its operations to the instructions that the processor has.
 All matrices must come from `pad_rows`, with equal widths; indices are not checked.
 """
 
@@ -10,23 +10,26 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba.core import types
+from numba.extending import intrinsic, models, register_model
 
 from skimpute.utils.typing import Array
 
 #: float32 values per vector: one cache line, and one AVX-512 register.
-VECTOR_SIZE = 16
-_VECTOR, _INDEX = ir.VectorType(ir.FloatType(), VECTOR_SIZE), ir.IntType(32)
+_VECTOR_SIZE = 16
+_INDEX = ir.IntType(32)
 _MATRIX = types.Array(types.float32, 2, "C")
 _FUSED = ("contract",)
+
+#: One item per vector of a row. A tuple's length is part of its type, so the compiler knows it.
+Width = tuple[int, ...]
 
 
 def allocate_rows(n_rows: int, n_columns: int) -> Array:
     """Return float32 zeros whose rows are padded to a multiple of the vector size, and aligned."""
-    width = -(-n_columns // VECTOR_SIZE) * VECTOR_SIZE
-    buffer = np.zeros(n_rows * width + VECTOR_SIZE, np.float32)
-    start = -(buffer.ctypes.data // buffer.itemsize) % VECTOR_SIZE
+    width = max(-(-n_columns // _VECTOR_SIZE), 1) * _VECTOR_SIZE
+    buffer = np.zeros(n_rows * width + _VECTOR_SIZE, np.float32)
+    start = -(buffer.ctypes.data // buffer.itemsize) % _VECTOR_SIZE
     return buffer[start : start + n_rows * width].reshape(n_rows, width)
 
 
@@ -37,63 +40,104 @@ def pad_rows(matrix: Array) -> Array:
     return padded
 
 
-class _Row:
-    """Emits the instructions that address one row of a matrix."""
+def get_width(*matrices: Array) -> Width:
+    """Return the common width of padded ``matrices``, for `load_row`."""
+    widths = [matrix.shape[1] for matrix in matrices]
+    if len(set(widths)) > 1 or widths[0] % _VECTOR_SIZE:
+        raise ValueError(f"Expected equal widths that {_VECTOR_SIZE} divides; got {widths}.")
+    return (0,) * (widths[0] // _VECTOR_SIZE)
 
-    def __init__(self, context: Any, builder: Any, matrix: Any, index: Any) -> None:
-        array, self._builder = context.make_array(_MATRIX)(context, builder, matrix), builder
-        self._width = builder.extract_value(array.shape, 1)
-        self._start = builder.gep(array.data, [builder.mul(index, self._width)])
 
-    def loop_over_vectors(self) -> Any:
-        integer = self._width.type
-        return cgutils.for_range_slice(self._builder, integer(0), self._width, integer(VECTOR_SIZE))
+class _Row(types.Type):
+    """The numba type of a row of ``size`` values."""
 
-    def get_pointer(self, column: Any) -> Any:
-        return self._builder.bitcast(self._builder.gep(self._start, [column]), _VECTOR.as_pointer())
+    def __init__(self, size: int) -> None:
+        self.size = size
+        super().__init__(f"skimpute_row({size})")
 
-    def load(self, column: Any) -> Any:
-        return self._builder.load(self.get_pointer(column), align=4)
+
+@register_model(_Row)
+class _RowModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, row: _Row) -> None:
+        super().__init__(manager, row, ir.VectorType(ir.FloatType(), row.size))
+
+
+def _get_pointer(context: Any, builder: Any, matrix: Any, index: Any, row: _Row) -> Any:
+    data = context.make_array(_MATRIX)(context, builder, matrix).data
+    start = builder.gep(data, [builder.mul(index, index.type(row.size))])
+    return builder.bitcast(start, context.get_value_type(row).as_pointer())
 
 
 def _select_lanes(builder: Any, vector: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(_INDEX, len(lanes))(lanes))
 
 
-def _accumulate_product(builder: Any, pointer: Any, first: Any, second: Any) -> None:
-    product = builder.fmul(first, second, flags=_FUSED)
-    total = builder.fadd(builder.load(pointer, align=4), product, flags=_FUSED)
-    builder.store(total, pointer, align=4)
+@intrinsic
+def load_row(_: Any, matrix: Any, index: Any, width: Any) -> Any:
+    """``matrix[index]``."""
+    row = _Row(_VECTOR_SIZE * len(width))
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.load(_get_pointer(context, builder, *arguments[:2], row), align=4)
+
+    return row(_MATRIX, types.intp, width), generate
 
 
 @intrinsic
-def add_scaled_row(_: Any, out: Any, i: Any, matrix: Any, j: Any, scale: Any) -> Any:
-    """``out[i] += matrix[j] * scale``."""
+def store_row(_: Any, matrix: Any, index: Any, row: Any) -> Any:
+    """``matrix[index] = row``."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        target, source = (_Row(context, builder, *arguments[k : k + 2]) for k in (0, 2))
-        scalar = builder.insert_element(_VECTOR(None), arguments[4], _INDEX(0))
-        scales = _select_lanes(builder, scalar, [0] * VECTOR_SIZE)
-        with target.loop_over_vectors() as (column, _):
-            _accumulate_product(builder, target.get_pointer(column), source.load(column), scales)
+        builder.store(arguments[2], _get_pointer(context, builder, *arguments[:2], row), align=4)
         return context.get_dummy_value()
 
-    return types.void(_MATRIX, types.intp, _MATRIX, types.intp, types.float32), generate
+    return types.void(_MATRIX, types.intp, row), generate
 
 
 @intrinsic
-def dot_rows(_: Any, first: Any, i: Any, second: Any, j: Any) -> Any:
-    """``first[i] @ second[j]``."""
+def add_scaled(_: Any, total: Any, row: Any, scale: Any) -> Any:
+    """``total + row * scale``."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        left, right = (_Row(context, builder, *arguments[k : k + 2]) for k in (0, 2))
-        accumulator = cgutils.alloca_once_value(builder, _VECTOR(None))
-        with left.loop_over_vectors() as (column, _):
-            _accumulate_product(builder, accumulator, left.load(column), right.load(column))
-        sums = builder.load(accumulator)
+        scalar = builder.insert_element(arguments[1].type(None), arguments[2], _INDEX(0))
+        scales = _select_lanes(builder, scalar, [0] * row.size)
+        product = builder.fmul(arguments[1], scales, flags=_FUSED)
+        return builder.fadd(arguments[0], product, flags=_FUSED)
+
+    return row(row, row, types.float32), generate
+
+
+@intrinsic
+def dot_rows(_: Any, first: Any, second: Any) -> Any:
+    """``first @ second``."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        sums = None
+        for start in range(0, first.size, _VECTOR_SIZE // 2):
+            lanes = list(range(start, start + _VECTOR_SIZE // 2))
+            product = builder.fmul(
+                *(_select_lanes(builder, a, lanes) for a in arguments), flags=_FUSED
+            )
+            sums = product if sums is None else builder.fadd(sums, product, flags=_FUSED)
         while (half := sums.type.count // 2) > 0:
             halves = (list(range(start, start + half)) for start in (0, half))
             sums = builder.fadd(*(_select_lanes(builder, sums, lanes) for lanes in halves))
         return builder.extract_element(sums, _INDEX(0))
 
-    return types.float32(_MATRIX, types.intp, _MATRIX, types.intp), generate
+    return types.float32(first, first), generate
+
+
+@intrinsic
+def multiply_rows(_: Any, first: Any, second: Any) -> Any:
+    """``first * second``."""
+    return first(first, first), lambda _, builder, __, arguments: builder.fmul(*arguments)
+
+
+@intrinsic
+def clip_row(_: Any, row: Any, floor: Any) -> Any:
+    """``np.maximum(row, floor)``; NaN in ``row`` is kept."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *arguments), arguments[1], arguments[0])
+
+    return row(row, row), generate

@@ -196,9 +196,7 @@ def test_likelihood_after_the_gamma_update():
     rng = np.random.default_rng(0)
     prior = rng.gamma(1, 1, (30, 4)).astype(np.float32)
     counts, held = rng.poisson(prior), rng.poisson(prior / 4)
-    out = compute_log_likelihood(
-        prior, counts.astype(np.float32), to_csr(held), 0.25, SHAPES[:, None]
-    )
+    out = compute_log_likelihood(prior, counts.astype(np.float32), to_csr(held), 0.25)
     expected = np.array(
         [poisson.logpmf(held, 0.25 * (a + counts) / (a / prior + 1)).sum(0) for a in SHAPES]
     )

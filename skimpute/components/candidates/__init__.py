@@ -6,5 +6,6 @@ from skimpute.components.candidates._metacells import share_results
 from skimpute.components.candidates._neighbors import NeighborPool
 from skimpute.components.candidates._profiles import GroupProfile, OwnCounts, PooledProfile
 from skimpute.components.candidates._smoother import SmootherCandidate
+from skimpute.components.candidates._table import TableCandidate
 
 __all__ = ["LinearLowRank", "NeighborPool", "OwnCounts", "PoissonLowRank"]

@@ -4,9 +4,11 @@ from typing import Self
 
 import numpy as np
 
-from skimpute.base import BaseCandidate, CellFeatures
+from skimpute.base import CellFeatures
+from skimpute.components.candidates._table import TableCandidate
 from skimpute.utils import (
     Array,
+    RowTerm,
     check_number,
     compute_pooled_profile,
     register_state,
@@ -19,7 +21,7 @@ from skimpute.utils import (
 @register_state(
     "linear_low_rank", {"coef_": "_ genes", "_floor": "genes", "_depths": "_", "_depth_scale": ""}
 )
-class LinearLowRank(BaseCandidate):
+class LinearLowRank(TableCandidate):
     """A candidate for `StackingDenoiser`: ridge regression of gene fractions on the embedding.
 
     It follows gradients that cut across cell types, depth among them.
@@ -63,7 +65,6 @@ class LinearLowRank(BaseCandidate):
         self._floor = to_dense(0.05 * compute_pooled_profile(cells.counts, weight)[columns])
         return self
 
-    def shares(self, cells: CellFeatures) -> Array:
+    def build_term(self, cells: CellFeatures) -> RowTerm:
         """Return the fitted fractions, kept above a twentieth of the pooled ones."""
-        out = to_dense(self._build_features(cells)) @ self.coef_
-        return np.asarray(np.maximum(out, self._floor, out=out))
+        return RowTerm(self.coef_, self._build_features(cells), floor=self._floor)

@@ -7,33 +7,37 @@ import numpy as np
 from scipy.spatial.distance import cdist
 from sklearn.utils import gen_batches
 
-from skimpute.base import BaseCandidate, CellFeatures
+from skimpute.base import CellFeatures
 from skimpute.components.candidates._metacells import (
     KERNEL_PRECISION,
     compute_once,
     find_metacells,
     weigh_metacells,
 )
+from skimpute.components.candidates._table import TableCandidate
 from skimpute.utils import (
-    VECTOR_SIZE,
     Array,
+    RowTerm,
     Seed,
-    add_scaled_row,
+    Width,
+    add_scaled,
     allocate_rows,
     check_number,
     check_sizes,
-    combine_rows,
     compile_kernel,
     compute_centroids,
+    compute_in_threads,
     compute_pooled_profile,
     dot_rows,
     draw_seed,
     find_pools,
+    get_width,
+    load_row,
     make_rng,
-    map_in_threads,
     pad_rows,
     register_state,
     safe_divide,
+    store_row,
     to_dense,
 )
 
@@ -52,31 +56,21 @@ def _run_em_round(
     factors: Array,
     cell_numerator: Array,
     gene_numerator: Array,
-    vectors: tuple[int, ...],
+    width: Width,
 ) -> None:
-    """Run one E-step, and accumulate both numerators; an empty ``gene_numerator`` is skipped.
-
-    ``vectors`` has one item per vector of a row. Its length is part of its type, so the compiler
-    knows the width and unrolls the row operations, which saves a quarter of the time.
-    """
+    """Run one E-step, and accumulate both numerators; an empty ``gene_numerator`` is skipped."""
     data, indices, indptr = X
-    width = VECTOR_SIZE * len(vectors)
-    if (
-        not width
-        == loadings.shape[1]
-        == factors.shape[1]
-        == cell_numerator.shape[1]
-        == gene_numerator.shape[1]
-    ):
-        raise ValueError("The matrices must have the padded width of vectors.")
-
     for i in range(len(loadings)):
+        loading, total = load_row(loadings, i, width), load_row(cell_numerator, i, width)
         for entry in range(np.uint64(indptr[i]), np.uint64(indptr[i + 1])):
             gene = indices[entry]
-            ratio = data[entry] / (dot_rows(loadings, i, factors, gene) + np.float32(1e-30))
-            add_scaled_row(cell_numerator, i, factors, gene, ratio)
+            factor = load_row(factors, gene, width)
+            ratio = data[entry] / (dot_rows(loading, factor) + np.float32(1e-30))
+            total = add_scaled(total, factor, ratio)
             if len(gene_numerator):
-                add_scaled_row(gene_numerator, gene, loadings, i, ratio)
+                previous = load_row(gene_numerator, gene, width)
+                store_row(gene_numerator, gene, add_scaled(previous, loading, ratio))
+        store_row(cell_numerator, i, total)
 
 
 @register_state(
@@ -99,7 +93,7 @@ def _run_em_round(
         "",
     ),
 )
-class PoissonLowRank(BaseCandidate):
+class PoissonLowRank(TableCandidate):
     """A candidate for `StackingDenoiser`: a non-negative factorisation under Poisson noise.
 
     Factors start at k-means centroids of the cells and are refined by EM. A cell's mixture of
@@ -164,7 +158,7 @@ class PoissonLowRank(BaseCandidate):
             self._diffused = compute_centroids(self._loadings, labels)
             neighbors, weights = self._weigh_metacells(cells, _N_STEP_METACELLS)
             for _ in range(self.n_steps - 1):
-                loadings = combine_rows(self._diffused, neighbors, weights)
+                loadings = RowTerm(self._diffused, weights, neighbors).evaluate()
                 self._diffused = compute_centroids(loadings, labels)
         return self
 
@@ -184,8 +178,8 @@ class PoissonLowRank(BaseCandidate):
     ) -> Array:
         """Return the loadings after one round; ``factors`` and ``gene_numerator`` are padded."""
         numerator = allocate_rows(*loadings.shape)
-        vectors = (0,) * (factors.shape[1] // VECTOR_SIZE)
-        _run_em_round(X, pad_rows(loadings), factors, numerator, gene_numerator, vectors)
+        width = get_width(factors, numerator, gene_numerator)
+        _run_em_round(X, pad_rows(loadings), factors, numerator, gene_numerator, width)
         molecules = numerator[:, : loadings.shape[1]] * loadings
         molecules += np.float32(self._loading_prior) * initial
         return to_dense(safe_divide(molecules, molecules.sum(axis=1, keepdims=True)))
@@ -219,9 +213,7 @@ class PoissonLowRank(BaseCandidate):
             return updated, numerator[:, : factors.shape[1]]
 
         for _ in range(max(self.n_rounds // 5, 1) if is_refit else self.n_rounds):
-            results = map_in_threads(
-                partial(update_rows, pad_rows(factors)), slices, None, _N_EM_TASKS
-            )
+            results = compute_in_threads(partial(update_rows, pad_rows(factors)), slices)
             parts, numerators = zip(*results, strict=True)
             molecules = factors * sum(numerators) + to_dense(_FACTOR_PRIOR * pooled)
             loadings, factors = np.vstack(parts), molecules / molecules.sum(axis=0)
@@ -231,17 +223,16 @@ class PoissonLowRank(BaseCandidate):
         neighbors, weights = weigh_metacells(self._index, cells, n_metacells, self._precision)
         return neighbors, safe_divide(weights, weights.sum(axis=1, keepdims=True))
 
-    def shares(self, cells: CellFeatures) -> Array:
+    def build_term(self, cells: CellFeatures) -> RowTerm:
         """Return the gene fractions of each cell's mixture of factors."""
         if self.n_steps:
-            loadings = combine_rows(
-                self._diffused, *self._weigh_metacells(cells, self._n_metacells)
-            )
-            return np.asarray(loadings @ self._output_factors)
+            neighbors, weights = self._weigh_metacells(cells, self._n_metacells)
+            loadings = RowTerm(self._diffused, weights, neighbors).evaluate()
+            return RowTerm(self._output_factors, loadings)
         check_sizes(cells.counts.shape[1], len(self.programmes_))
         loadings = initial = self._initialize_loadings(cells.points, self._centroids)
         arrays = cells.counts.data, cells.counts.indices, cells.counts.indptr
         factors = pad_rows(self.programmes_)
         for _ in range(self._n_transform_rounds):
             loadings = self._update_loadings(arrays, loadings, initial, factors, factors[:0])
-        return np.asarray(loadings @ self._output_factors)
+        return RowTerm(self._output_factors, loadings)

@@ -4,18 +4,18 @@ from typing import Self
 
 import numpy as np
 
-from skimpute.base import BaseCandidate
 from skimpute.components.candidates._metacells import (
     KERNEL_PRECISION,
     find_metacells,
     weigh_metacells,
 )
+from skimpute.components.candidates._table import TableCandidate
 from skimpute.utils import (
     Array,
     CellFeatures,
     CountTags,
+    RowTerm,
     check_number,
-    combine_rows,
     compute_group_sums,
     register_state,
     safe_divide,
@@ -34,7 +34,7 @@ from skimpute.utils import (
         "_half_weight_rank": "",
     },
 )
-class NeighborPool(BaseCandidate):
+class NeighborPool(TableCandidate):
     """A candidate for `StackingDenoiser`: the counts of a cell's nearest metacells, pooled.
 
     A metacell is a cluster of at least 10 similar fitted cells. Nearer ones weigh more.
@@ -77,9 +77,9 @@ class NeighborPool(BaseCandidate):
         self.counts_ = to_dense(compute_group_sums(counts, labels, len(self.totals_)))
         return self
 
-    def shares(self, cells: CellFeatures) -> Array:
+    def build_term(self, cells: CellFeatures) -> RowTerm:
         """Return each gene's fraction of the metacells' molecules."""
         neighbors, weights = weigh_metacells(self._index, cells, self.n_neighbors, self._precision)
         weights = weights / (1 + np.arange(weights.shape[1]) / self._half_weight_rank)
         pooled = (weights * self.totals_[neighbors]).sum(axis=1, keepdims=True)
-        return combine_rows(self.counts_, neighbors, safe_divide(weights, pooled))
+        return RowTerm(self.counts_, safe_divide(weights, pooled), neighbors)

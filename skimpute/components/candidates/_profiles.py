@@ -5,9 +5,12 @@ from typing import Self
 import numpy as np
 
 from skimpute.base import BaseCandidate
+from skimpute.components.candidates._table import TableCandidate
 from skimpute.utils import (
+    CSR,
     Array,
     CellFeatures,
+    RowTerm,
     compute_group_sums,
     compute_pooled_profile,
     register_state,
@@ -19,19 +22,19 @@ from skimpute.utils import (
 
 
 @register_state("pooled_profile", {"profile_": "_"})
-class PooledProfile(BaseCandidate):
+class PooledProfile(TableCandidate):
     """The gene fractions of all cells together."""
 
     def learn(self, cells: CellFeatures, weight: Array, columns: Array) -> Self:
         self.profile_ = to_dense(compute_pooled_profile(cells.counts, weight)[columns])
         return self
 
-    def shares(self, cells: CellFeatures) -> Array:
-        return np.broadcast_to(self.profile_, (len(cells.totals), len(self.profile_)))
+    def build_term(self, cells: CellFeatures) -> RowTerm:
+        return RowTerm(self.profile_[None], np.ones((len(cells.totals), 1)))
 
 
 @register_state("group_profile", {"profiles_": "_ _"})
-class GroupProfile(BaseCandidate):
+class GroupProfile(TableCandidate):
     """The gene fractions of the cell's group."""
 
     def __init__(self, n_groups: int) -> None:
@@ -42,8 +45,8 @@ class GroupProfile(BaseCandidate):
         self.profiles_ = to_dense(safe_divide(sums[:, columns], sums.sum(axis=1, keepdims=True)))
         return self
 
-    def shares(self, cells: CellFeatures) -> Array:
-        return np.asarray(self.profiles_[cells.groups])
+    def build_term(self, cells: CellFeatures) -> RowTerm:
+        return RowTerm(self.profiles_, np.ones((len(cells.totals), 1)), cells.groups[:, None])
 
 
 @register_state("own_counts", {"columns_": "_"})
@@ -65,7 +68,10 @@ class OwnCounts(BaseCandidate):
         self.columns_ = columns
         return self
 
+    def compute_fractions(self, cells: CellFeatures) -> CSR:
+        """Return the result of `shares` as CSR."""
+        return scale_rows(take_columns(cells.counts, self.columns_), safe_divide(1, cells.totals))
+
     def shares(self, cells: CellFeatures) -> Array:
         """Return the counts over their totals."""
-        counts = take_columns(cells.counts, self.columns_)
-        return to_dense(scale_rows(counts, safe_divide(1, cells.totals)))
+        return to_dense(self.compute_fractions(cells))

@@ -9,6 +9,7 @@ from skimpute.utils import (
     Matrix,
     PCAProjection,
     check_input,
+    compute_gene_means,
     compute_gene_moments,
     compute_row_totals,
     register_state,
@@ -76,12 +77,12 @@ def check_weighted_input(
     smoother.check_parameters()
     values = to_csr(check_input(smoother, X, reset=True))
     if entry_weight is None:
-        return values, None, to_dense(compute_gene_moments(values).mean)
+        return values, None, to_dense(compute_gene_means(values))
     weight = to_dense(entry_weight)
     if weight.shape != values.shape or not (weight.min() >= 0 and weight.max() <= 1):
         raise ValueError(
             f"entry_weight must have the shape of X, {values.shape}, and values from 0 to 1."
         )
     weighted = replace_data(values, values.data * take_entries(weight, values))
-    means = safe_divide(compute_gene_moments(weighted).mean, weight.mean(axis=0, dtype=np.float64))
+    means = safe_divide(compute_gene_means(weighted), weight.mean(axis=0, dtype=np.float64))
     return values, weight, to_dense(means)

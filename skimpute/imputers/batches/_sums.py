@@ -18,7 +18,7 @@ from skimpute.utils import (
     ChunkedMatrix,
     check_sizes,
     compile_kernel,
-    compute_gene_moments,
+    compute_gene_means,
     get_available_memory,
     select_spaced_indices,
     to_dense,
@@ -152,7 +152,7 @@ def estimate_gene_scale(matrix: ChunkedMatrix, predict: Predictor) -> Array:
     counts, expected, _ = predict(
         matrix.take(select_spaced_indices(matrix.shape[0], _N_PILOT_CELLS))
     )
-    observed = compute_gene_moments(counts).mean * counts.shape[0]
+    observed = compute_gene_means(counts) * counts.shape[0]
     return to_dense((observed + 1) / (expected.sum(axis=0) + 1))
 
 

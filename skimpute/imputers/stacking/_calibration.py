@@ -9,13 +9,14 @@ from skimpute.preprocessing import clip_spikes_over_prior
 from skimpute.utils import (
     Array,
     CellFeatures,
-    combine_rows,
+    RowTerm,
     compute_centroids,
     compute_group_sums,
+    compute_in_threads,
     draw_seed,
     encode_sparse_one_hot,
     find_pools,
-    map_in_threads,
+    map_row_slices,
     predict_centroids,
     register_state,
     select_spaced_indices,
@@ -42,14 +43,14 @@ class LocalCalibration(NamedTuple):
     centroids: list[Array]
     factors: Array
 
-    def predict(self, points: Array) -> Array:
+    def build_term(self, points: Array) -> RowTerm:
         """Return each cell's factors: the mean over its clusters."""
         offsets = np.cumsum([0, *map(len, self.centroids)])[:-1]
         rows = (
             np.column_stack([predict_centroids(points, centroids) for centroids in self.centroids])
             + offsets
         )
-        return combine_rows(self.factors, rows, np.full(rows.shape, 1 / len(offsets)))
+        return RowTerm(self.factors, np.full(rows.shape, 1 / len(offsets)), rows, is_factor=True)
 
 
 def find_clusterings(points: Array, min_clusters: int, rng: np.random.Generator) -> list[Array]:
@@ -60,9 +61,7 @@ def find_clusterings(points: Array, min_clusters: int, rng: np.random.Generator)
             points, find_pools(points, max(len(points) // task[0], min_clusters), task[1])
         )
 
-    return list(
-        map_in_threads(find_clusters, [(size, draw_seed(rng)) for size in _CLUSTER_SIZES], None)
-    )
+    return compute_in_threads(find_clusters, [(size, draw_seed(rng)) for size in _CLUSTER_SIZES])
 
 
 def fit_calibration(centroids: list[Array], cells: CellFeatures, priors: Array) -> LocalCalibration:
@@ -80,20 +79,28 @@ def fit_calibration(centroids: list[Array], cells: CellFeatures, priors: Array) 
         return to_dense(compute_group_sums(counts, labels, n_clusters)), expected
 
     observed, expected = map(
-        np.vstack, zip(*map_in_threads(sum_clusters, centroids, None), strict=True)
+        np.vstack, zip(*compute_in_threads(sum_clusters, centroids), strict=True)
     )
     expected += np.float32(1e-9)
     fractions = expected / expected.sum(axis=1, keepdims=True)
     peak = fractions.max(axis=0)
     contrast = peak * expected.sum() / expected.sum(axis=0)
-    strata = sum(fractions > peak * 2.0**edge for edge in _LEVEL_EDGES) * (len(_CONTRAST_EDGES) + 1)
-    strata = strata + np.digitize(np.log2(contrast), _CONTRAST_EDGES)
-    shapes = np.ones(strata.max() + 1, np.float32)
-    for stratum in np.flatnonzero(np.bincount(strata.ravel())):
+    strata = np.digitize(np.log2(contrast), _CONTRAST_EDGES).astype(np.uint8)
+    for edge in _LEVEL_EDGES:
+        strata = strata + (fractions > peak * 2.0**edge) * np.uint8(len(_CONTRAST_EDGES) + 1)
+
+    def fit_stratum(stratum: int) -> float:
         pairs = np.flatnonzero(strata == stratum)
         pairs = pairs[select_spaced_indices(len(pairs), _MAX_STRATUM_PAIRS)]
-        shapes[stratum] = fit_sum_shape(observed.take(pairs), expected.take(pairs))
-    return LocalCalibration(centroids, shrink_ratios(observed, expected, shapes[strata]))
+        return fit_sum_shape(observed.take(pairs), expected.take(pairs))
+
+    shapes = to_dense(np.array(compute_in_threads(fit_stratum, range(int(strata.max()) + 1))))
+    factors = map_row_slices(
+        lambda rows: shrink_ratios(observed[rows], expected[rows], shapes.take(strata[rows])),
+        len(observed),
+        observed.size * 4,
+    )
+    return LocalCalibration(centroids, np.vstack(factors))
 
 
 def shrink_ratios(observed: Array, expected: Array, shapes: Array) -> Array:

@@ -41,6 +41,7 @@ from skimpute.utils import (
     make_rng,
     register_state,
     resolve_gene_indices,
+    run_concurrently,
     stack_rows,
 )
 
@@ -217,10 +218,12 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
     def _fit_sample(
         self, sample: Sample, genes: Array | None, count_type: str, rng: np.random.Generator
     ) -> DenoiserModel:
-        fields = fit_denoiser(
-            sample, self._resolve_candidates(), self.holdout, self.max_cells, self.keep_zeros, rng
+        options = self._resolve_candidates(), self.holdout, self.max_cells, self.keep_zeros
+        fields, count_type = run_concurrently(
+            lambda: fit_denoiser(sample, *options, rng),
+            lambda: resolve_count_type(count_type, sample.X),
         )
-        if resolve_count_type(count_type, sample.X) != "umi":
+        if count_type != "umi":
             fields["gain"] = fields["gene_gain"][:] = np.nan
         verdict = _format_verdict(fields["gain"], fields["qvalues"])
         if not fields["gain"] > 0:

@@ -1,7 +1,6 @@
 """Per-gene shapes of the gamma prior, shrunk towards those of similar genes."""
 
 import numpy as np
-import scipy.sparse as sp
 from scipy.special import xlogy
 
 from skimpute.utils import (
@@ -9,9 +8,10 @@ from skimpute.utils import (
     Array,
     compile_kernel,
     compute_gene_moments,
-    replace_data,
+    encode_sparse_one_hot,
     safe_divide,
-    to_dense,
+    sparse_transpose_matmul,
+    take_entries,
 )
 
 #: The grid of gamma shapes. A small shape gives the cell's own count a large weight.
@@ -24,6 +24,7 @@ _MOLECULES_PER_LEVEL = 5000
 #: Levels are equal in ``mean ** 0.6``, between equal numbers of genes (0) and of molecules (1).
 _LEVEL_EXPONENT = 0.6
 _N_EM_ROUNDS = 20
+_TILE_GENES = 256
 
 
 def stratify_genes(level: Array, variability: Array | None, n_molecules: float) -> Array:
@@ -46,41 +47,49 @@ def stratify_genes(level: Array, variability: Array | None, n_molecules: float) 
 
 
 @compile_kernel(error_model="numpy", fastmath=True)
-def _add_log_likelihood(
-    prior: Array,
-    counts: Array,
-    held_out: tuple[Array, Array, Array],
-    odds: float,
-    shapes: Array,
-    out: Array,
-) -> None:
-    data, indices, indptr = held_out
-    for i in range(len(prior)):
-        m, x = prior[i], counts[i]
-        for s in range(len(shapes)):
-            a, total = shapes[s], out[s]
-            for j in range(len(m)):
-                total[j] -= odds * m[j] * ((a[j] + x[j]) / (a[j] + m[j]))
-            for entry in range(indptr[i], indptr[i + 1]):
-                j = indices[entry]
-                total[j] += data[entry] * np.log(
-                    m[j] * ((a[j] + x[j]) / (a[j] + m[j])) + np.float32(1e-9)
-                )
+def _sum_posterior_means(prior: Array, counts: Array) -> Array:
+    out = np.zeros((len(SHAPES), prior.shape[1]), np.float32)
+    # The sums of a tile of genes stay in the first-level cache.
+    for start in range(0, prior.shape[1], _TILE_GENES):
+        genes = slice(start, start + _TILE_GENES)
+        for i in range(len(prior)):
+            m, x = prior[i, genes], counts[i, genes]
+            for s in range(len(SHAPES)):
+                a, total = SHAPES[s], out[s, genes]
+                for j in range(len(m)):
+                    total[j] += m[j] * ((a + x[j]) / (a + m[j]))
+    return out
 
 
-def compute_log_likelihood(
-    prior: Array, counts: Array, held_out: CSR, odds: float, shapes: Array
-) -> Array:
+def compute_log_likelihood(prior: Array, counts: Array, held_out: CSR, odds: float) -> Array:
     """Return the Poisson log-likelihood of ``held_out`` after the update, by shape and gene.
 
-    ``shapes`` has one row per alternative, and ``odds`` is the expected ratio of held-out
-    molecules to ``counts``.
+    ``odds`` is the expected ratio of held-out molecules to ``counts``.
     """
-    shapes = to_dense(np.broadcast_to(shapes, (len(shapes), prior.shape[1])))
-    out = np.zeros(shapes.shape, np.float32)
-    arrays = (held_out.data, held_out.indices, held_out.indptr)
-    _add_log_likelihood(prior, counts, arrays, np.float32(odds), shapes, out)
-    return out
+    m, x, shapes = take_entries(prior, held_out), take_entries(counts, held_out), SHAPES[:, None]
+    # NumPy vectorises the logarithm, and numba does not.
+    logs = np.log(m * ((shapes + x) / (shapes + m)) + np.float32(1e-9))
+    entries = encode_sparse_one_hot(held_out.indices, prior.shape[1], held_out.data)
+    expected = _sum_posterior_means(prior, counts)
+    return np.asarray(sparse_transpose_matmul(entries, logs.T).T - np.float32(odds) * expected)
+
+
+@compile_kernel(error_model="numpy", fastmath=True)
+def _fit_shape_priors(likelihood: Array, labels: Array, prior: Array) -> tuple[Array, Array]:
+    """Return each label's prior after the last round of EM, and before it."""
+    previous = prior
+    for _ in range(_N_EM_ROUNDS):
+        previous, prior = prior, np.zeros_like(prior)
+        for gene in range(len(labels)):
+            label, evidence = labels[gene], 0.0
+            for s in range(len(SHAPES)):
+                evidence += likelihood[gene, s] * previous[label, s]
+            for s in range(len(SHAPES)):
+                prior[label, s] += likelihood[gene, s] * previous[label, s] / evidence
+        for row in prior:
+            row += 0.1
+            row /= row.sum()
+    return prior, previous
 
 
 def shrink_shapes(log_likelihood: Array, strata: Array) -> Array:
@@ -90,18 +99,13 @@ def shrink_shapes(log_likelihood: Array, strata: Array) -> Array:
     a fixed number of rounds, a stratum with little information stays near the overall prior.
     """
     likelihood = np.ascontiguousarray(np.exp(log_likelihood - log_likelihood.max(axis=0)).T + 1e-30)
-    prior = np.full((1, len(SHAPES)), 1 / len(SHAPES))
+    prior = np.full(len(SHAPES), 1 / len(SHAPES))
     for labels in (np.zeros_like(strata), strata):
-        members = sp.csr_matrix((np.ones(len(labels)), (labels, np.arange(len(labels)))))
-        prior, sizes = np.repeat(prior, members.shape[0], axis=0), np.bincount(labels)[:, None]
-        for _ in range(_N_EM_ROUNDS):
-            gene_prior = prior.take(labels, axis=0)
-            evidence = np.einsum("ij,ij->i", likelihood, gene_prior)
-            posterior_sums = (
-                replace_data(members, 1 / evidence[members.indices]) @ likelihood * prior
-            )
-            prior = (posterior_sums + 0.1) / (sizes + 0.1 * len(SHAPES))
-    return np.asarray(np.exp((likelihood * gene_prior) @ np.log(SHAPES) / evidence))
+        prior, gene_prior = _fit_shape_priors(
+            likelihood, labels, np.tile(prior, (labels.max() + 1, 1))
+        )
+    posterior = likelihood * gene_prior[strata]
+    return np.asarray(np.exp(posterior @ np.log(SHAPES) / posterior.sum(axis=1)))
 
 
 def fit_pooled_shapes(X: CSR, totals: Array) -> Array:

@@ -14,7 +14,11 @@ from skimpute.imputers.stacking._levels import count_fractions, find_gene_levels
 from skimpute.imputers.stacking._model import TissueModel
 from skimpute.imputers.stacking._posterior import GeneParameters, MisfitRule, compute_deviances
 from skimpute.imputers.stacking._router import TissueRouter
-from skimpute.imputers.stacking._score_test import compute_score_pvalues, compute_state_pvalues
+from skimpute.imputers.stacking._score_test import (
+    N_FOLDS,
+    compute_score_pvalues,
+    compute_state_pvalues,
+)
 from skimpute.imputers.stacking._state_model import StateModel, fit_state_model
 from skimpute.preprocessing import clip_spikes
 from skimpute.utils import (
@@ -23,8 +27,10 @@ from skimpute.utils import (
     ChunkedMatrix,
     Estimator,
     Sample,
+    compute_gene_means,
     compute_gene_moments,
     compute_group_sums,
+    compute_in_threads,
     compute_pooled_profile,
     compute_row_totals,
     draw_sample,
@@ -32,6 +38,7 @@ from skimpute.utils import (
     hash_rows,
     predict_centroids,
     replace_data,
+    run_concurrently,
     safe_divide,
     select_spaced_indices,
     take_columns,
@@ -87,31 +94,42 @@ def fit_denoiser(
         _subsample_part(distinct, rows, max(_MAX_PART_CELLS, max_cells // 3), rng)
         for rows in members
     ]
-    clipped = [clip_spikes(subsample.X) for subsample in subsamples]
-    pvalues = [compute_state_pvalues(s.X, c, rng) for s, c in zip(subsamples, clipped, strict=True)]
-    pooled = [_fit_pooled_genes(s, c) for s, c in zip(subsamples, clipped, strict=True)]
+    generators = [rng.spawn(N_FOLDS) for _ in members]
+    results = compute_in_threads(
+        lambda task: _test_part(*task), zip(subsamples, generators, strict=True)
+    )
+    pvalues, pooled = map(list, zip(*results, strict=True))
     overall = pooled[0]
     if router.n_parts > 1:
-        overall = _fit_pooled_genes(distinct, clip_spikes(X))
         design = encode_one_hot(part_labels, router.n_parts)
-        pvalues.append(compute_score_pvalues(X, totals, design, [router.n_parts]))
+        overall, between_parts = run_concurrently(
+            lambda: _fit_pooled_genes(distinct, clip_spikes(X)),
+            lambda: compute_score_pvalues(X, totals, design, [router.n_parts]),
+        )
+        pvalues.append(between_parts)
     is_detected = compute_gene_moments(X).detected > 0
     qvalues = _adjust_pvalues(np.minimum(len(pvalues) * np.min(pvalues, axis=0), 1), is_detected)
     has_evidence = qvalues <= FALSE_DISCOVERY_RATE
 
+    part_generators = [rng, *rng.spawn(router.n_parts - 1)]
+
+    def fit_part(part: int) -> tuple[_PartFit, Array]:
+        has_structure = _adjust_pvalues(pvalues[part], is_detected) <= FALSE_DISCOVERY_RATE
+        genes, rows = np.flatnonzero(has_evidence & has_structure), members[part]
+        fit, points = _fit_part(
+            subsamples[part], genes, pooled[part], templates, holdout, part_generators[part]
+        )
+        if fit.state_model is not None and len(rows) > len(points):
+            points = fit.state_model.embedding.transform(take_columns(X[rows], genes))
+        return fit, points
+
     groups, clusters = np.zeros((2, X.shape[0]), np.int64)
     fits, offsets = [], [(0, 0)]
-    for rows, subsample, part_pvalues, part_statistics in zip(
-        members, subsamples, pvalues, pooled, strict=False
+    for rows, (fit, points) in zip(
+        members, compute_in_threads(fit_part, range(router.n_parts)), strict=True
     ):
-        genes = np.flatnonzero(
-            has_evidence & (_adjust_pvalues(part_pvalues, is_detected) <= FALSE_DISCOVERY_RATE)
-        )
-        fit, points = _fit_part(subsample, genes, part_statistics, templates, holdout, rng)
         groups[rows], clusters[rows], sizes = *offsets[-1], (1, 1)
         if (model := fit.state_model) is not None:
-            if len(rows) > len(points):
-                points = model.embedding.transform(take_columns(X[rows], genes))
             groups[rows] += model.coarse_groups.predict(points)
             clusters[rows] += predict_centroids(points, model.centroids)
             sizes = model.coarse_groups.n_groups, len(model.centroids)
@@ -119,11 +137,13 @@ def fit_denoiser(
         offsets.append((offsets[-1][0] + sizes[0], offsets[-1][1] + sizes[1]))
 
     statistics = [np.where(has_evidence, part_statistics, overall) for part_statistics in pooled]
-    call_levels, off_levels = find_gene_levels(
-        [
-            _build_histogram(fit, part[0], len(rows))
-            for fit, part, rows in zip(fits, statistics, members, strict=True)
-        ]
+    histograms = [
+        _build_histogram(fit, part[0], len(rows))
+        for fit, part, rows in zip(fits, statistics, members, strict=True)
+    ]
+    (call_levels, off_levels), sample_fields = run_concurrently(
+        lambda: find_gene_levels(histograms),
+        lambda: describe_sample(sample, groups[inverse], clusters[inverse]),
     )
     tissues = [
         _build_tissue(fit, part_statistics, off_level * keep_zeros, *offset)
@@ -134,7 +154,7 @@ def fit_denoiser(
     weights, gains, molecules = _summarize_parts(
         tissues, fits, members, distinct, groups, len(templates) + 2
     )
-    return describe_sample(sample, groups[inverse], clusters[inverse]) | {
+    return sample_fields | {
         "router": router,
         "tissues": tissues,
         "largest_part": int(
@@ -179,6 +199,15 @@ def _subsample_part(
     return Sample(X, rows[indices], weight / weight.mean())
 
 
+def _test_part(sample: Sample, generators: list[np.random.Generator]) -> list[Array]:
+    """Return the p-values of a part's genes, and the result of `_fit_pooled_genes`."""
+    clipped = clip_spikes(sample.X)
+    return run_concurrently(
+        lambda: compute_state_pvalues(sample.X, clipped, generators),
+        lambda: _fit_pooled_genes(sample, clipped),
+    )
+
+
 def _adjust_pvalues(pvalues: Array, is_tested: Array) -> Array:
     """Return Benjamini-Hochberg q-values over the tested genes, and 1 for the others."""
     qvalues = np.ones(len(pvalues))
@@ -206,8 +235,10 @@ def _fit_part(
     shapes = pooled[2].copy()
     shapes[genes] = mixing.shapes[-1]
     clusters = predict_centroids(cells.points, model.centroids)
-    misfit = _fit_misfit_rule(sample.X, clusters, genes, priors, pooled[0], shapes)
-    histogram = count_fractions(priors, compute_row_totals(sample.X))
+    misfit, histogram = run_concurrently(
+        lambda: _fit_misfit_rule(sample.X, clusters, genes, priors, pooled[0], shapes),
+        lambda: count_fractions(priors, compute_row_totals(sample.X)),
+    )
     return _PartFit(
         genes, model, mixing.shapes, histogram, misfit, safe_divide(mixing.gene_gains, n_held_out)
     ), cells.points
@@ -243,7 +274,7 @@ def _build_histogram(fit: _PartFit, profile: Array, n_cells: int) -> Array:
 
 def _fit_pooled_genes(sample: Sample, clipped: CSR) -> Array:
     """Return each gene's fraction, mean count, gamma shape and molecules, without structure."""
-    totals, mean = compute_row_totals(sample.X), compute_gene_moments(clipped, sample.weight).mean
+    totals, mean = compute_row_totals(sample.X), compute_gene_means(clipped, sample.weight)
     fractions = mean / np.mean(totals * sample.weight)
     return np.array([fractions, mean, fit_pooled_shapes(clipped, totals), mean * len(totals)])
 

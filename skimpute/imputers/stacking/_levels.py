@@ -26,31 +26,40 @@ _OFF_FRACTION = 0.1
 _MAX_OFF_MOLECULES = 0.008
 #: The same for the genes whose upper level lies in another part.
 _MAX_FOREIGN_OFF_MOLECULES = 0.0005
+_TILE_GENES = 256
 
 
 @compile_kernel()
-def _count_bins(expected: Array, inverse_totals: Array, histogram: Array) -> None:
-    fractions = np.empty(expected.shape[1], np.float32)
+def _count_bins(
+    expected: Array, inverse_totals: Array, first: int, stop: int, histogram: Array
+) -> None:
+    fractions = np.empty(_TILE_GENES, np.float32)
     # The leading bits of a positive float are its logarithm.
     bits = fractions.view(np.int32)
-    for i in range(len(expected)):
-        for j in range(len(fractions)):
-            fractions[j] = expected[i, j] * inverse_totals[i]
-        for j in range(len(fractions)):
-            histogram[min(max((bits[j] >> _MANTISSA_SHIFT) - _FIRST_BIN, 0), _N_BINS - 1), j] += 1
+    # The bins of a tile of genes stay in the processor's cache.
+    for start in range(first, stop, _TILE_GENES):
+        tile = histogram[start : min(start + _TILE_GENES, stop)]
+        for i in range(len(expected)):
+            row, scale = expected[i, start:], inverse_totals[i]
+            for j in range(len(tile)):
+                fractions[j] = row[j] * scale
+            for j in range(len(tile)):
+                bits[j] = min(max((bits[j] >> _MANTISSA_SHIFT) - _FIRST_BIN, 0), _N_BINS - 1)
+            for j in range(len(tile)):
+                tile[j, np.uint32(bits[j])] += np.float32(1)
 
 
 def count_fractions(expected: Array, totals: Array) -> Array:
     """Return the bins x genes histogram of ``expected`` over the cells' ``totals``."""
     check_sizes(len(expected), len(totals))
     inverse_totals = to_dense(safe_divide(1, totals))
-
-    def count_rows(rows: slice) -> Array:
-        histogram = np.zeros((_N_BINS, expected.shape[1]), np.float32)
-        _count_bins(expected[rows], inverse_totals[rows], histogram)
-        return histogram
-
-    return np.asarray(sum(map_row_slices(count_rows, len(expected), expected.size // 8)))
+    histogram = np.zeros((expected.shape[1], _N_BINS), np.float32)
+    map_row_slices(
+        lambda genes: _count_bins(expected, inverse_totals, genes.start, genes.stop, histogram),
+        len(histogram),
+        expected.size,
+    )
+    return np.ascontiguousarray(histogram.T)
 
 
 def find_levels(histogram: Array) -> tuple[Array, Array]:

@@ -1,6 +1,5 @@
 """The choice of candidate weights and gamma shapes by held-out molecules."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -15,16 +14,19 @@ from skimpute.imputers.stacking._dispersion import (
     shrink_shapes,
     stratify_genes,
 )
+from skimpute.imputers.stacking._mixture import Mixture, Shares, get_step_size, prepare_shares
 from skimpute.utils import (
     CSR,
     Array,
-    call_candidate,
+    RowTerm,
     compile_kernel,
     compute_gene_moments,
+    compute_in_threads,
     compute_row_totals,
     encode_one_hot,
     map_in_threads,
     safe_divide,
+    take_entries,
     to_dense,
 )
 
@@ -34,8 +36,6 @@ _TIER_MARGIN = 1e-3
 _N_TIERS = 3
 #: The weights change by less than 1% per round after this many.
 _N_EM_ROUNDS = 40
-#: Dense entries whose working arrays fit in a core's cache, and the fewest rows worth a call.
-_STEP_ENTRIES, _MIN_STEP_ROWS = 2**19, 16
 
 
 class Mixing(NamedTuple):
@@ -56,109 +56,82 @@ class Mixing(NamedTuple):
     gene_gains: Array
 
 
-def get_step_size(n_genes: int) -> int:
-    """Return the number of rows to process at once."""
-    return max(_STEP_ENTRIES // max(n_genes, 1), _MIN_STEP_ROWS)
+class _Step(NamedTuple):
+    """Some validation cells of one group."""
+
+    cells: CellFeatures
+    held_out: CSR
+    shares: list[Shares]
+    #: By candidate: the fractions at the entries of ``held_out``, and each gene's expected count.
+    values: Array
+    exposure: Array
 
 
-@compile_kernel(fastmath={"contract"})
-def _add_weighted(out: Array, fractions: Array, weights: Array, totals: Array) -> None:
-    for i in range(len(out)):
-        row, values, total = out[i], fractions[i], totals[i]
-        for j in range(len(row)):
-            row[j] += values[j] * weights[j] * total
+def _predict_candidates(
+    candidates: list[BaseCandidate], cells: CellFeatures, held_out: CSR
+) -> _Step:
+    shares = [prepare_shares(candidate, cells) for candidate in candidates]
+    values, exposure = [], []
+    # Dense estimates are recomputed later, which is faster than committing memory for them all.
+    for term in shares:
+        fractions = term.evaluate() if isinstance(term, RowTerm) else to_dense(term(slice(None)))
+        values.append(take_entries(fractions, held_out))
+        exposure.append(to_dense(cells.totals) @ fractions)
+    return _Step(cells, held_out, shares, np.array(values), np.array(exposure, float))
 
 
-def predict_mixture(
-    candidates: Iterable[BaseCandidate], weights: Array, cells: CellFeatures
-) -> Array:
-    """Return the cells' totals times the candidates' fractions, weighted per gene."""
-    out = np.zeros((len(cells.totals), weights.shape[1]), np.float32)
-    for candidate, weight in zip(candidates, weights, strict=True):
-        if weight.any():
-            fractions = to_dense(candidate.shares(cells))
-            if fractions.shape != out.shape:
-                raise ValueError(
-                    f"{type(candidate).__name__}.shares gave the shape {fractions.shape}; "
-                    f"expected {out.shape}."
-                )
-            _add_weighted(out, fractions, weight, to_dense(cells.totals))
-    return out
+def _evaluate_tiers(weights: Array, odds: float, step: _Step) -> Array:
+    """Return the held-out log-likelihood by tier, shape and gene."""
+    counts, likelihood = to_dense(step.cells.counts), []
+    for tier_weights in weights:
+        shares = [pair for pair in zip(step.shares, tier_weights, strict=True) if pair[1].any()]
+        prior = Mixture(shares, step.cells.totals).predict()
+        likelihood.append(compute_log_likelihood(prior, counts, step.held_out, odds))
+    return np.array(likelihood)
 
 
 def fit_mixing(
     candidates: list[BaseCandidate],
     cells: CellFeatures,
+    rows: Array,
     held_out: CSR,
     odds: float,
     n_groups: int,
 ) -> Mixing:
-    """Fit the `Mixing` to ``held_out``, which has ``odds`` times the molecules of ``cells``."""
+    """Fit the `Mixing` to ``held_out``, ``odds`` times the molecules of some ``rows``."""
     n_genes = held_out.shape[1]
-    steps = list(iter_group_chunks(cells.groups, get_step_size(n_genes)))
-    step_cells = [cells.take(rows) for rows in steps]
-    step_held_out = [held_out[rows] for rows in steps]
-
-    def predict_candidates(step: int) -> tuple[Array, Array]:
-        features, entries = step_cells[step], step_held_out[step]
-        flat = (
-            np.repeat(np.arange(entries.shape[0]) * n_genes, np.diff(entries.indptr))
-            + entries.indices
-        )
-        values, exposure = [], []
-        # Dense estimates are recomputed later, which is faster than committing memory for them all.
-        for candidate in candidates:
-            fractions = call_candidate(candidate, features, n_genes)
-            values.append(fractions.take(flat))
-            exposure.append(to_dense(features.totals) @ fractions)
-        return np.array(values), np.array(exposure, float)
-
-    values, exposures = zip(
-        *map_in_threads(predict_candidates, range(len(steps)), None), strict=True
+    steps = compute_in_threads(
+        lambda step: _predict_candidates(candidates, cells.take(rows[step]), held_out[step]),
+        iter_group_chunks(cells.groups[rows], get_step_size(n_genes)),
     )
-    entries, exposure = sp.vstack(step_held_out, format="csr"), np.sum(exposures, axis=0)
-    _, mean, variance = compute_gene_moments(cells.counts)
+    entries = sp.vstack([step.held_out for step in steps], format="csr")
+    exposure = np.sum([step.exposure for step in steps], axis=0)
+    _, mean, variance = compute_gene_moments(cells.counts[rows])
     strata = stratify_genes(exposure[0], safe_divide(variance, mean), entries.sum())
     members = encode_one_hot(strata, strata.max() + 1)
-    sizes, all_values = (1, 2, len(candidates)), np.hstack(values)
+    sizes, values = (1, 2, len(candidates)), np.hstack([step.values for step in steps])
     weights = np.zeros((_N_TIERS, *exposure.shape), np.float32)
     weights[0, 0] = 1
 
     def fit_tier(size: int) -> Array:
         return fit_weights(
-            all_values[:size],
-            entries.data,
-            strata[entries.indices],
-            odds * exposure[:size] @ members,
+            values[:size], entries.data, strata[entries.indices], odds * exposure[:size] @ members
         )
 
-    for tier, fitted in enumerate(map_in_threads(fit_tier, sizes[1:], None), 1):
+    for tier, fitted in enumerate(compute_in_threads(fit_tier, sizes[1:]), 1):
         weights[tier, : len(fitted)] = fitted[:, strata]
-
-    def evaluate_step(step: int) -> Array:
-        features = step_cells[step]
-        counts = to_dense(features.counts)
-        priors = (predict_mixture(candidates, weights[tier], features) for tier in range(_N_TIERS))
-        return np.array(
-            [
-                compute_log_likelihood(prior, counts, step_held_out[step], odds, SHAPES[:, None])
-                for prior in priors
-            ]
-        )
-
     likelihood = np.zeros((n_groups, _N_TIERS, len(SHAPES), n_genes))
-    for rows, result in zip(
-        steps, map_in_threads(evaluate_step, range(len(steps)), None), strict=True
-    ):
-        likelihood[cells.groups[rows[0]]] += result
+    results = map_in_threads(partial(_evaluate_tiers, weights, odds), steps, None)
+    for step, result in zip(steps, results, strict=True):
+        likelihood[step.cells.groups[0]] += result
     overall = likelihood.sum(axis=0)
-    shapes = np.array(list(map_in_threads(partial(shrink_shapes, strata=strata), overall, None)))
+    shapes = np.array(compute_in_threads(partial(shrink_shapes, strata=strata), overall))
     # Tiers are compared at one shape per stratum, since per-gene shapes overfit these molecules.
     best = (overall @ members).argmax(axis=1)[:, strata]
     gains = np.take_along_axis(likelihood, best[None, :, None, :], axis=2)[:, :, 0]
     gains = gains - gains[:, :1]
     # Each weight was fitted to the same molecules, which gains about one nat by chance.
-    molecules = np.bincount(cells.groups, compute_row_totals(held_out), n_groups)
+    molecules = np.bincount(cells.groups[rows], compute_row_totals(held_out), n_groups)
     n_weights = np.array([0, *sizes[1:]]) * members.shape[1]
     complexity_penalty = _TIER_MARGIN * np.arange(_N_TIERS) + safe_divide(
         n_weights, molecules.sum()
@@ -192,8 +165,11 @@ def fit_weights(values: Array, molecules: Array, strata: Array, exposure: Array)
     """Return the candidates x strata weights of maximum Poisson likelihood, by EM."""
     order = np.argsort(strata.astype(np.int16), kind="stable")
     ends = np.cumsum(np.bincount(strata, minlength=exposure.shape[1]))
-    weights = [
-        _fit_stratum(to_dense(values.take(entries, axis=1)), to_dense(molecules[entries]), totals)
-        for entries, totals in zip(np.split(order, ends[:-1]), exposure.T.copy(), strict=True)
-    ]
-    return np.transpose(weights)
+
+    def fit_stratum(task: tuple[Array, Array]) -> Array:
+        entries, totals = task
+        fractions = to_dense(values.take(entries, axis=1))
+        return _fit_stratum(fractions, to_dense(molecules[entries]), totals)
+
+    tasks = zip(np.split(order, ends[:-1]), exposure.T.copy(), strict=True)
+    return np.transpose(compute_in_threads(fit_stratum, tasks))

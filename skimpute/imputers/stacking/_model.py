@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.linalg import block_diag
+from sklearn.utils import gen_batches
 
 from skimpute.imputers._groups import iter_group_chunks
 from skimpute.imputers._model import EMBEDDING, GROUP, SAMPLE_MODEL_FIELDS, SampleModel
-from skimpute.imputers.stacking._mixing import get_step_size
+from skimpute.imputers.stacking._mixture import get_step_size
 from skimpute.imputers.stacking._posterior import GeneParameters, MisfitRule, apply_posterior
 from skimpute.imputers.stacking._router import TissueRouter
 from skimpute.imputers.stacking._state_model import StateModel
@@ -24,7 +25,6 @@ from skimpute.utils import (
     check_sizes,
     compile_kernel,
     compute_row_totals,
-    predict_centroids,
     register_state,
     scatter_rows,
     take_columns,
@@ -124,29 +124,18 @@ class DenoiserModel(PosteriorModel, SampleModel):
 
     def _iter_priors(self, X: CSR) -> Iterator[_Prior]:
         """Yield the priors of all rows of ``X``, in steps that fit in the processor's cache."""
-        for tissue, part_rows, counts, features, annotations in self._route_cells(X):
-            totals, model = to_dense(compute_row_totals(counts)), tissue.state_model
-            tiers = clusters = np.zeros(len(part_rows), np.int64)
-            if model is not None and features is not None:
-                tiers, clusters = (
-                    model.tiers[features.groups],
-                    predict_centroids(features.points, model.centroids),
-                )
-            for rows in iter_group_chunks(tiers, get_step_size(X.shape[1] // 2)):
-                tier, structured = tiers[rows[0]], np.empty((len(rows), 0), np.float32)
-                if model is not None and features is not None:
-                    structured = model.predict_prior(features.take(rows), tier)
+        for cells in self._route_cells(X):
+            tissue, totals = cells.tissue, to_dense(compute_row_totals(cells.counts))
+            for tier, rows, clusters, structured in _iter_structured_priors(cells):
                 check_sizes(len(tissue.genes), structured.shape[1])
-                expected = _assemble_prior(totals[rows], tissue.profile, tissue.genes, structured)
-                selected = {name: values[rows] for name, values in annotations.items()}
                 yield _Prior(
                     tissue,
                     tier,
-                    part_rows[rows],
-                    counts[rows],
-                    expected,
-                    clusters[rows] + tissue.first_cluster,
-                    selected,
+                    cells.rows[rows],
+                    cells.counts[rows],
+                    _assemble_prior(totals[rows], tissue.profile, tissue.genes, structured),
+                    clusters + tissue.first_cluster,
+                    {name: values[rows] for name, values in cells.annotations.items()},
                 )
 
     def iter_posteriors(
@@ -221,6 +210,22 @@ class DenoiserModel(PosteriorModel, SampleModel):
             "n_parts_": len(self.tissues),
             "candidates_": largest.candidates if largest else {},
         }
+
+
+def _iter_structured_priors(cells: _RoutedCells) -> Iterator[tuple[int, Array, Array, Array]]:
+    """Yield a tier, indices of some of its cells, their clusters, and their structured priors."""
+    model, features = cells.tissue.state_model, cells.features
+    if model is None or features is None:
+        clusters = np.zeros(len(cells.rows), np.int64)
+        for rows in iter_group_chunks(clusters, get_step_size(cells.counts.shape[1])):
+            yield 0, rows, clusters[rows], np.empty((len(rows), 0), np.float32)
+        return
+    clusters, tier_rows = model.sort_cells(features)
+    step_size = get_step_size(cells.counts.shape[1])
+    for tier, rows in tier_rows.items():
+        mixture = model.build_mixture(features.take(rows), tier)
+        for step in gen_batches(len(rows), step_size):
+            yield tier, rows[step], clusters[rows[step]], mixture.predict(step)
 
 
 @compile_kernel()

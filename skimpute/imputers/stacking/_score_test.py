@@ -9,12 +9,13 @@ from skimpute.imputers.stacking._embedding import CompressedEmbedding
 from skimpute.utils import (
     CSR,
     Array,
+    compute_gene_means,
     compute_gene_moments,
+    compute_in_threads,
     compute_row_totals,
     draw_seed,
     encode_one_hot,
     find_centroids,
-    map_in_threads,
     predict_centroids,
     replace_data,
     safe_divide,
@@ -24,7 +25,7 @@ from skimpute.utils import (
 
 #: Genes are tested on an embedding of the other fold. An embedding that has seen a gene follows
 #: its noise, and most null genes would pass.
-_N_FOLDS = 2
+N_FOLDS = 2
 _N_COMPONENTS = 24
 _N_CLUSTERS = 16
 #: Leading coordinates that are also tested alone, which has more power for broad gradients.
@@ -34,10 +35,11 @@ _MIN_DETECTED_CELLS = 3
 _MIN_CELLS, _MIN_GENES = 10, 4
 
 
-def compute_state_pvalues(X: CSR, clipped: CSR, rng: np.random.Generator) -> Array:
+def compute_state_pvalues(X: CSR, clipped: CSR, generators: Sequence[np.random.Generator]) -> Array:
     """Return each gene's p-value for the hypothesis that its fraction is equal in all cells.
 
     The counts ``X`` are embedded, and ``clipped``, the same without spikes, are tested.
+    Each fold has one of the ``generators``.
     """
     pvalues, totals = np.ones(X.shape[1]), compute_row_totals(X)
     detected, mean, variance = compute_gene_moments(X)
@@ -46,14 +48,12 @@ def compute_state_pvalues(X: CSR, clipped: CSR, rng: np.random.Generator) -> Arr
     genes = genes[detected[genes] >= _MIN_DETECTED_CELLS]
     if X.shape[0] < _MIN_CELLS or len(genes) < _MIN_GENES:
         return pvalues
-    folds = [np.sort(genes[fold::_N_FOLDS]) for fold in range(_N_FOLDS)]
-    counts = [take_columns(X, fold) for fold in folds]
-    generators = rng.spawn(_N_FOLDS)
+    folds = [np.sort(genes[fold::N_FOLDS]) for fold in range(N_FOLDS)]
 
     def test_fold(fold: int) -> Array:
         generator = generators[fold]
         points = CompressedEmbedding(
-            counts[fold - 1], _N_COMPONENTS, generator, n_genes=1500, n_iter=3
+            take_columns(X, folds[fold - 1]), _N_COMPONENTS, generator, n_genes=1500, n_iter=3
         ).training_points
         n_clusters = min(_N_CLUSTERS, X.shape[0] // _MIN_CELLS)
         labels = predict_centroids(points, find_centroids(points, n_clusters, draw_seed(generator)))
@@ -63,7 +63,7 @@ def compute_state_pvalues(X: CSR, clipped: CSR, rng: np.random.Generator) -> Arr
             take_columns(clipped, folds[fold]), totals, design, sorted(sizes)
         )
 
-    for fold, result in zip(folds, map_in_threads(test_fold, range(_N_FOLDS), None), strict=True):
+    for fold, result in zip(folds, compute_in_threads(test_fold, range(N_FOLDS)), strict=True):
         pvalues[fold] = result
     return pvalues
 
@@ -81,7 +81,7 @@ def compute_score_pvalues(X: CSR, totals: Array, design: Array, sizes: Sequence[
     )
     masks = np.array([(column_indices > 0) & (column_indices <= size) for size in sizes], float).T
     leverage, inverse_totals = basis**2 @ masks, safe_divide(1, totals)[:, None]
-    fractions = safe_divide(compute_gene_moments(X).mean, totals.mean())[:, None]
+    fractions = safe_divide(compute_gene_means(X), totals.mean())[:, None]
     sums = sparse_transpose_matmul(X, np.hstack([basis * np.sqrt(inverse_totals), leverage]))
     scores, weighted_counts = np.hsplit(sums, [basis.shape[1]])
     expectation = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,14 @@ from skimpute.components.candidates import (
     SmootherCandidate,
     share_results,
 )
-from skimpute.imputers._groups import iter_group_chunks
 from skimpute.imputers.stacking._calibration import (
     LocalCalibration,
     find_clusterings,
     fit_calibration,
 )
 from skimpute.imputers.stacking._embedding import CoarseGroups, CompressedEmbedding
-from skimpute.imputers.stacking._mixing import Mixing, fit_mixing, get_step_size, predict_mixture
+from skimpute.imputers.stacking._mixing import Mixing, fit_mixing
+from skimpute.imputers.stacking._mixture import Mixture, get_step_size, prepare_shares
 from skimpute.preprocessing import thin_counts
 from skimpute.utils import (
     CSR,
@@ -28,13 +29,17 @@ from skimpute.utils import (
     CellFeatures,
     Estimator,
     NeighborIndex,
+    RowProduct,
+    RowTerm,
     clone_with_seed,
+    compute_in_threads,
     compute_row_totals,
     draw_seed,
     get_count_tags,
     hash_rows,
-    map_in_threads,
+    predict_centroids,
     register_state,
+    run_concurrently,
     sample_indices,
 )
 
@@ -69,16 +74,29 @@ class StateModel:
             X, points, self.coarse_groups, self.cell_index, self.n_cell_neighbors
         )
 
-    def predict_prior(self, cells: CellFeatures, tier: int) -> Array:
+    def build_mixture(self, cells: CellFeatures, tier: int) -> Mixture:
         """Return the expected counts of cells of one ``tier``, before the gamma update."""
-        prior = predict_mixture(self.candidates.values(), self.weights[tier], cells)
-        return self.calibrate(prior, cells, tier)
+        shares = (
+            (prepare_shares(candidate, cells), weight)
+            for candidate, weight in zip(self.candidates.values(), self.weights[tier], strict=True)
+            if weight.any()
+        )
+        return Mixture(shares, cells.totals, self.build_factors(cells.points, tier))
 
-    def calibrate(self, prior: Array, cells: CellFeatures, tier: int) -> Array:
-        """Apply the calibration to the mixture ``prior``, in place."""
-        if self.calibration is not None and tier == len(self.weights) - 1:
-            prior *= self.calibration.predict(cells.points)
-        return prior
+    def build_factors(self, points: Array, tier: int) -> list[RowTerm]:
+        """Return the calibration of cells of one ``tier``, if they have one."""
+        if self.calibration is None or tier < len(self.weights) - 1:
+            return []
+        return [self.calibration.build_term(points)]
+
+    def sort_cells(self, cells: CellFeatures) -> tuple[Array, dict[int, Array]]:
+        """Return each cell's cluster, and for each tier its cells' indices, sorted by cluster.
+
+        Similar cells read the same rows of the candidates' tables.
+        """
+        clusters, tiers = predict_centroids(cells.points, self.centroids), self.tiers[cells.groups]
+        order = np.argsort(clusters, kind="stable")
+        return clusters, {int(tier): order[tiers[order] == tier] for tier in np.unique(tiers)}
 
 
 class StateFit(NamedTuple):
@@ -104,6 +122,11 @@ def _build_features(
     return CellFeatures(X, compute_row_totals(X), points, groups.predict(points), neighbors)
 
 
+def _learn_in_turn(cells: CellFeatures, weight: Array, candidates: list[BaseCandidate]) -> None:
+    for candidate in candidates:
+        candidate.learn(cells, weight, np.arange(cells.counts.shape[1]))
+
+
 def fit_state_model(
     X: CSR,
     weight: Array,
@@ -115,7 +138,9 @@ def fit_state_model(
     kept, held_out = thin_counts(X, holdout, rng)
     clones = {name: clone_with_seed(c, draw_seed(rng)) for name, c in templates.items()}
     embedding = CompressedEmbedding(kept, _N_COMPONENTS, rng)
-    groups = CoarseGroups(embedding.training_points, rng)
+    groups, points = run_concurrently(
+        lambda: CoarseGroups(embedding.training_points, rng), lambda: embedding.transform(X)
+    )
     candidates: dict[str, BaseCandidate] = {
         "pooled": PooledProfile(),
         "group": GroupProfile(groups.n_groups),
@@ -125,27 +150,28 @@ def fit_state_model(
         for name, c in clones.items()
     }
     n_neighbors = max(get_count_tags(c).n_cell_neighbors for c in candidates.values())
+    # Candidates of one class can share a factorisation, so they learn in one task.
+    by_class: dict[type, list[BaseCandidate]] = {}
+    for candidate in candidates.values():
+        by_class.setdefault(type(candidate), []).append(candidate)
 
     def fit_candidates(counts: CSR, points: Array) -> tuple[CellFeatures, NeighborIndex | None]:
         index = NeighborIndex(points, hash_rows(counts)) if n_neighbors else None
         cells = _build_features(counts, points, groups, index, n_neighbors)
         with share_results():
-            for candidate in candidates.values():
-                candidate.learn(cells, weight, np.arange(X.shape[1]))
+            compute_in_threads(partial(_learn_in_turn, cells, weight), by_class.values())
         return cells, index
 
-    cells, _ = fit_candidates(kept, embedding.training_points)
     rows = sample_indices(X.shape[0], _MAX_VALIDATION_CELLS, rng)
-    held_out = held_out[rows]
-    mixing = fit_mixing(
-        list(candidates.values()),
-        cells.take(rows),
-        held_out,
-        holdout / (1 - holdout),
-        groups.n_groups,
+    (cells, _), clusterings, held_out = run_concurrently(
+        lambda: fit_candidates(kept, embedding.training_points),
+        lambda: find_clusterings(points, groups.n_groups, rng),
+        lambda: held_out[rows],
     )
-    cells, index = fit_candidates(X, embedding.transform(X))
-    clusterings = find_clusterings(cells.points, groups.n_groups, rng)
+    mixing = fit_mixing(
+        list(candidates.values()), cells, rows, held_out, holdout / (1 - holdout), groups.n_groups
+    )
+    cells, index = fit_candidates(X, points)
     model = StateModel(
         embedding,
         groups,
@@ -156,20 +182,32 @@ def fit_state_model(
         mixing.tiers,
         clusterings[0],
     )
+    model, priors = _calibrate_model(model, clusterings, cells)
+    return StateFit(model, mixing, float(held_out.sum()), cells, priors)
 
-    priors, tiers = np.empty(X.shape, np.float32), mixing.tiers[cells.groups]
-    steps = [
-        (rows, cells.take(rows), tiers[rows[0]])
-        for rows in iter_group_chunks(tiers, get_step_size(X.shape[1]))
+
+def _calibrate_model(
+    model: StateModel, clusterings: list[Array], cells: CellFeatures
+) -> tuple[StateModel, Array]:
+    """Return ``model`` with a calibration to its training ``cells``, and their priors under it."""
+    priors = np.empty(cells.counts.shape, np.float32)
+    tasks = [
+        (tier, rows)
+        for tier, tier_rows in model.sort_cells(cells)[1].items()
+        for rows in np.array_split(tier_rows, -(-len(tier_rows) // get_step_size(priors.shape[1])))
     ]
 
-    def predict_step(step: tuple[Array, CellFeatures, int]) -> None:
-        priors[step[0]] = model.predict_prior(*step[1:])
+    def predict_rows(task: tuple[int, Array]) -> None:
+        tier, rows = task
+        priors[rows] = model.build_mixture(cells.take(rows), tier).predict()
 
-    def calibrate_step(step: tuple[Array, CellFeatures, int]) -> None:
-        priors[step[0]] = model.calibrate(priors[step[0]], *step[1:])
+    compute_in_threads(predict_rows, tasks)
+    calibrated = replace(model, calibration=fit_calibration(clusterings, cells, priors))
 
-    list(map_in_threads(predict_step, steps, None, len(steps)))
-    model = replace(model, calibration=fit_calibration(clusterings, cells, priors))
-    list(map_in_threads(calibrate_step, steps, None, len(steps)))
-    return StateFit(model, mixing, float(held_out.sum()), cells, priors)
+    def calibrate_rows(task: tuple[int, Array]) -> None:
+        tier, rows = task
+        if factors := calibrated.build_factors(cells.points[rows], tier):
+            priors[rows] = RowProduct(factors).evaluate(initial=priors[rows])
+
+    compute_in_threads(calibrate_rows, tasks)
+    return calibrated, priors
