@@ -48,7 +48,7 @@ _MIN_DEPTH_FRACTION = 0.05
 #: Posterior odds (probability 0.9) at which the dropout model overrides the neighbours.
 _DECISIVE_ODDS = 9
 #: Dense entries per step; CPARI holds about four such arrays.
-_STEP_ENTRIES = 2 * 10**6
+_STEP_ENTRIES = 3 * 10**6
 #: A lower rate changes no gene's mean by more than 1%, so zeros are not discounted for it.
 _NEGLIGIBLE_DROPOUT_RATE = 0.01
 #: Below this rate, excess zeros may come from a mixture of cell types instead.

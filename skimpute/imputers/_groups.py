@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from sklearn import config_context
-from sklearn.utils import gen_batches
 
 from skimpute.utils import Array, Estimator, Matrix, check_labels, sample_unbiased_mask
 
@@ -18,10 +17,10 @@ def iter_training_rows(labels: Array, weight: Array, rng: np.random.Generator) -
 
 
 def iter_group_chunks(labels: Array, size: int) -> Iterator[Array]:
-    """Yield row indices in chunks of one group and at most ``size`` rows."""
+    """Yield row indices in nearly equal chunks of one group and at most ``size`` rows."""
     for group in np.unique(labels):
         rows = np.flatnonzero(labels == group)
-        yield from (rows[row_slice] for row_slice in gen_batches(len(rows), size))
+        yield from np.array_split(rows, -(-len(rows) // size))
 
 
 def apply_per_group(

@@ -42,6 +42,8 @@ from skimpute.utils import (
     draw_seed,
     find_fit_parameters,
     resolve_gene_indices,
+    run_concurrently,
+    share_results,
     stack_rows,
     take_columns,
 )
@@ -141,13 +143,18 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
         stages = guard = None
         if is_nonempty.any():
             X = X if is_nonempty.all() else X[is_nonempty]
-            stages, labels[is_nonempty] = self._fit_stages(X, sample.weight[is_nonempty], rng)
+            with share_results():
+                stages, labels[is_nonempty] = self._fit_stages(X, sample.weight[is_nonempty], rng)
             if self.min_neighbor_fraction:
                 guard = fit_neighbor_guard(X, self.min_neighbor_fraction, draw_seed(rng))
-        if idle_reason := _diagnose_no_imputation(stages, X):
+        idle_reason, sample_fields = run_concurrently(
+            lambda: _diagnose_no_imputation(stages, X),
+            lambda: describe_sample(sample, labels, labels),
+        )
+        if idle_reason:
             warnings.warn(f"Nothing was filled: {idle_reason}.", NothingFilledWarning, stacklevel=4)
         return ImputerModel(
-            **describe_sample(sample, labels, labels),
+            **sample_fields,
             genes=genes if stages else genes[:0],
             stages=stages,
             guard=guard,

@@ -11,10 +11,12 @@ from skimpute.utils import (
     Array,
     Matrix,
     PCAProjection,
+    check_sizes,
+    compile_kernel,
     compute_gene_moments,
+    compute_in_threads,
     find_nearest_neighbors,
     hash_rows,
-    map_in_threads,
     mask_zeros,
     register_state,
     safe_divide,
@@ -28,6 +30,16 @@ _N_COMPONENTS = 30
 _N_GENES = 1000
 
 
+@compile_kernel()
+def _copy_masked(source: Array, mask: Array, columns: Array, out: Array) -> None:
+    for i in range(len(out)):
+        for k in range(len(columns)):
+            j = np.uint64(columns[k])
+            # Arithmetic is faster than a branch on an irregular mask.
+            weight = np.float32(mask[i, j])
+            out[i, k] = out[i, k] * (np.float32(1) - weight) + source[i, j] * weight
+
+
 class AbsoluteImputation(NamedTuple):
     """Log values after absolute imputation: ``reconstruction`` where ``mask``, else ``logs``."""
 
@@ -37,9 +49,10 @@ class AbsoluteImputation(NamedTuple):
 
     def take_genes(self, genes: Array) -> Array:
         """Return the dense values of the sorted ``genes``."""
-        mask, observed = self.mask.take(genes, axis=1), to_dense(take_columns(self.logs, genes))
-        # Arithmetic is faster than np.where on an irregular mask.
-        return np.asarray(observed * ~mask + self.reconstruction.take(genes, axis=1) * mask)
+        values = to_dense(take_columns(self.logs, genes))
+        check_sizes(self.logs.shape[1], self.reconstruction.shape[1], self.mask.shape[1])
+        _copy_masked(self.reconstruction, self.mask, genes, values)
+        return values
 
     def find_positive(self) -> Array:
         """Return the mask of positive values."""
@@ -82,8 +95,9 @@ class CorrelatedCells:
             absolute = impute(rows)
             return np.packbits(absolute.find_positive(), axis=1), absolute.take_genes(self.genes)
 
-        parts = map_in_threads(summarize_step, steps, None, len(steps))
+        parts = compute_in_threads(summarize_step, steps)
         present, values = map(np.vstack, zip(*parts, strict=True))
+        values = to_csr(values)
         # A missing neighbour has index -1, and so reads this last, empty row.
         self.present = np.pad(present, ((0, 1), (0, 0)))
         self.projection = PCAProjection(
@@ -91,7 +105,7 @@ class CorrelatedCells:
         )
         self.points = self._project_to_sphere(values)
 
-    def _project_to_sphere(self, values: Array) -> Array:
+    def _project_to_sphere(self, values: Matrix) -> Array:
         """Return points whose distances rank as their correlations do."""
         points = self.projection.transform(values)
         points -= points.mean(axis=1, keepdims=True)

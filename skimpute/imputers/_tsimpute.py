@@ -31,9 +31,9 @@ from skimpute.utils import (
     Seed,
     Slot,
     call_smoother,
+    compute_in_threads,
     compute_row_totals,
     draw_seed,
-    map_in_threads,
     register_state,
     to_dense,
 )
@@ -200,7 +200,7 @@ class TsImputer(BaseImputer):
         def fill_rows(rows: Array) -> None:
             filled[rows] = to_dense(detection.detect(X[rows], labels[rows])[1])
 
-        list(map_in_threads(fill_rows, iter_group_chunks(labels, _STEP_ROWS), self.n_jobs))
+        compute_in_threads(fill_rows, iter_group_chunks(labels, _STEP_ROWS))
         # Only the observed counts are evidence of structure: first values all follow the
         # cell's total, and so make a pattern of their own.
         repartitioner = self._fit_slot("repartitioner", filled, draw_seed(rng), evidence=X)

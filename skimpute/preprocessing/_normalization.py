@@ -1,5 +1,6 @@
 """Library-size normalisation with ``log1p``, and its inverse."""
 
+from collections.abc import Iterator
 from typing import Any, Self, cast
 
 import numpy as np
@@ -26,7 +27,12 @@ from skimpute.utils import (
 )
 
 #: Values whose temporary arrays stay in the processor's cache.
-_STEP_ENTRIES = 2**16
+_STEP_ENTRIES = 2**17
+
+
+def _iter_steps(values: Array) -> Iterator[slice]:
+    step_size = max(_STEP_ENTRIES * len(values) // max(values.size, 1), 1)
+    return (slice(start, start + step_size) for start in range(0, len(values), step_size))
 
 
 def _apply_log1p(values: Array) -> None:
@@ -35,9 +41,8 @@ def _apply_log1p(values: Array) -> None:
     NumPy vectorises ``log`` and ``exp`` on most processors, but ``log1p`` and ``expm1`` only with
     AVX-512; without it they take six times as long.
     """
-    step_size = max(_STEP_ENTRIES * len(values) // max(values.size, 1), 1)
-    for start in range(0, len(values), step_size):
-        step = values[start : start + step_size]
+    for rows in _iter_steps(values):
+        step = values[rows]
         rounded = step + 1
         step -= rounded - 1
         step /= rounded
@@ -57,11 +62,16 @@ def log_normalize(X: Matrix, target_sum: float, totals: Array | None = None) -> 
 
 def invert_log_normalize(logs: Array, target_sum: float, totals: Array) -> Array:
     """Undo `log_normalize` on a dense estimate, keeping it between 0 and the cell's total."""
-    out = np.clip(logs, 0, np.log1p(target_sum), dtype=np.float32)
-    # The error of not using expm1 is about 1e-7 of a normalised count.
-    np.exp(out, out=out)
-    out -= 1
-    out *= (totals / target_sum).astype(np.float32)[:, None]
+    out, scales = (
+        np.empty(logs.shape, np.float32),
+        (totals / target_sum).astype(np.float32)[:, None],
+    )
+    for rows in _iter_steps(out):
+        step = logs[rows].clip(np.float32(0), np.float32(np.log1p(target_sum)), out=out[rows])
+        # The error of not using expm1 is about 1e-7 of a normalised count.
+        np.exp(step, out=step)
+        step -= 1
+        step *= scales[rows]
     return out
 
 

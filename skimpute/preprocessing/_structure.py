@@ -6,9 +6,11 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 from skimpute.preprocessing._normalization import log_normalize
 from skimpute.utils import (
     CSR,
+    Array,
     build_depth_polynomial,
     compute_gene_moments,
     compute_row_totals,
+    map_row_slices,
     regress_out,
     safe_divide,
     scale_to_unit_variance,
@@ -40,19 +42,31 @@ def compute_structure_ratio(X: CSR) -> tuple[float, float]:
     depth = build_depth_polynomial(totals)
     regress_out(dense, depth)
     scale_to_unit_variance(dense)
-    # A total that dropouts made too low raises all genes alike, which is not structure.
-    dense -= dense.mean(axis=1, keepdims=True)
-    # Shallow cells are noisier and would raise the noise edge. Each cell is scaled by its residual
-    # variance, corrected for ``leverage``, and the regression is repeated with those weights.
     leverage = np.minimum((depth * np.linalg.pinv(depth, 1e-6).T).sum(axis=1), 0.99)
-    noise = np.einsum("ij,ij->i", dense, dense) / len(genes) / (1 - leverage)
-    weights = to_dense(safe_divide(1, np.sqrt(noise)))[:, None]
-    dense *= weights
+
+    def standardize_cells(rows: slice) -> Array:
+        cells = dense[rows]
+        # A total that dropouts made too low raises all genes alike, which is not structure.
+        cells -= cells.mean(axis=1, keepdims=True)
+        # Shallow cells are noisier and would raise the noise edge. Each cell is scaled by its
+        # residual variance, corrected for ``leverage``, and the regression is repeated with those
+        # weights.
+        noise = np.einsum("ij,ij->i", cells, cells) / len(genes) / (1 - leverage[rows])
+        weights = to_dense(safe_divide(1, np.sqrt(noise)))[:, None]
+        cells *= weights
+        return weights
+
+    weights = np.vstack(map_row_slices(standardize_cells, n, dense.size))
     regress_out(dense, depth * weights)
     p = np.count_nonzero(scale_to_unit_variance(dense))
     if p < 2:
         return 0.0, 1.0
-    gram = LinearOperator((len(genes),) * 2, lambda v: (dense @ v) @ dense, dtype=np.float32)
+
+    def multiply_gram(vector: Array) -> Array:
+        parts = map_row_slices(lambda rows: (dense[rows] @ vector) @ dense[rows], n, dense.size)
+        return np.asarray(sum(parts))
+
+    gram = LinearOperator((len(genes),) * 2, multiply_gram, dtype=np.float32)
     start = np.random.default_rng(0).normal(size=len(genes)).astype(np.float32)
     leading = eigsh(gram, 1, v0=start, ncv=min(12, len(genes)), tol=0.02)[0][0]
     sqrt_edge = np.sqrt(n - 4) + np.sqrt(p)

@@ -49,9 +49,11 @@ from skimpute.utils.extmath import (
     safe_divide,
     scale_to_unit_variance,
     select_top_indices,
+    transpose_matmul,
 )
 from skimpute.utils.jit import check_sizes, compile_kernel
 from skimpute.utils.manifold import compute_umap
+from skimpute.utils.memoization import compute_once, share_results
 from skimpute.utils.memory import check_fits_memory, get_available_memory
 from skimpute.utils.neighbors import (
     NeighborIndex,

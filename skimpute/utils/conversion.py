@@ -22,26 +22,43 @@ def map_csr_rows(function: Callable[[slice, Array], T], X: CSR) -> list[T]:
 
 
 @compile_kernel()
-def _compress_rows(dense: Array, data: Array, indices: Array, indptr: Array) -> None:
-    nnz = 0
-    for i in range(dense.shape[0]):
-        for j in range(dense.shape[1]):
-            # Always writing, into one spare slot at the end, avoids a branch.
-            data[nnz] = dense[i, j]
-            indices[nnz] = j
-            nnz += dense[i, j] != 0
-        indptr[i + 1] = nnz
+def _count_nonzeros(dense: Array) -> Array:
+    sizes = np.zeros(len(dense), np.int64)
+    for i in range(len(dense)):
+        row, size = dense[i], 0
+        for j in range(len(row)):
+            size += row[j] != 0
+        sizes[i] = size
+    return sizes
+
+
+@compile_kernel()
+def _compress_rows(dense: Array, indptr: Array, data: Array, indices: Array) -> None:
+    for i in range(len(dense)):
+        row, j, entry = dense[i], np.uint64(0), np.uint64(indptr[i])
+        while entry < np.uint64(indptr[i + 1]):
+            # Always writing, and moving on only past a non-zero value, avoids a branch.
+            data[entry], indices[entry] = row[j], j
+            entry += np.uint64(row[j] != 0)
+            j += np.uint64(1)
+
+
+def _compress(dense: Array) -> CSR:
+    sizes = map_row_slices(lambda rows: _count_nonzeros(dense[rows]), len(dense), dense.size)
+    indptr = np.cumsum(np.concatenate([[0], *sizes]))
+    data, indices = np.empty(indptr[-1], dense.dtype), np.empty(indptr[-1], np.int32)
+    map_row_slices(
+        lambda rows: _compress_rows(dense[rows], indptr[rows.start :], data, indices),
+        len(dense),
+        dense.size,
+    )
+    return _build_canonical_csr(data, indices, indptr, dense.shape)
 
 
 def to_csr(X: Matrix, dtype: type | np.dtype = np.float32) -> CSR:
     """Return ``X`` as canonical CSR. It may share memory with ``X``, which is not changed."""
     if not sp.issparse(X):
-        dense = np.ascontiguousarray(X, dtype=dtype)
-        size = np.count_nonzero(dense != 0)
-        data, indices = np.empty(size + 1, dtype), np.empty(size + 1, np.int32)
-        indptr = np.zeros(len(dense) + 1, np.int64)
-        _compress_rows(dense, data, indices, indptr)
-        return _build_canonical_csr(data[:size], indices[:size], indptr, dense.shape)
+        return _compress(np.ascontiguousarray(X, dtype=dtype))
     if X.format != "csr":
         # Converting sums duplicates, which could overflow a narrow integer type.
         X = X.astype(dtype).tocsr()
@@ -144,13 +161,15 @@ def drop_zeros(X: CSR, columns: Array | None = None) -> CSR:
 
 def take_columns(X: Matrix, columns: Array) -> CSR:
     """Return the given columns of a CSR or dense matrix as CSR, in the given order."""
+    is_sorted = (np.diff(columns) > 0).all()
+    is_complete = is_sorted and 0 < len(columns) == X.shape[1] and columns[-1] == len(columns) - 1
     if not sp.issparse(X):
-        return to_csr(X.take(columns, axis=1))
-    if (np.diff(columns) > 0).all():
-        is_complete = 0 < len(columns) == X.shape[1] and columns[-1] == len(columns) - 1
+        return to_csr(X if is_complete else X.take(columns, axis=1))
+    if is_sorted:
         return X if is_complete else drop_zeros(X, columns)
     # Going through CSC sorts each row's indices in linear time.
-    return X[:, columns].tocsc().tocsr()
+    parts = map_csr_rows(lambda rows, _: slice_rows(X, rows)[:, columns].tocsc().tocsr(), X)
+    return parts[0] if len(parts) == 1 else sp.vstack(parts, format="csr")
 
 
 def convert_to_container(X: CSR, template: Matrix) -> Matrix:

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from skimpute.utils.conversion import take_columns, to_dense
-from skimpute.utils.extmath import safe_divide, select_top_indices
+from skimpute.utils.extmath import matmul, safe_divide, select_top_indices, transpose_matmul
 from skimpute.utils.sparsefuncs import (
     clip_columns,
     compute_gene_means,
@@ -129,13 +129,12 @@ class _Residuals(NamedTuple):
 
     def multiply(self, right: Array) -> Array:
         right = self.factors * right
-        matmul = sparse_dense_matmul if sp.issparse(self.values) else np.matmul
-        product = matmul(self.values, right)
+        product = (sparse_dense_matmul if sp.issparse(self.values) else matmul)(self.values, right)
         return np.asarray(product - np.dot(self.covariates, self.trend @ right))
 
     def multiply_transposed(self, left: Array) -> Array:
-        is_sparse = sp.issparse(self.values)
-        product = sparse_transpose_matmul(self.values, left) if is_sparse else self.values.T @ left
+        multiply = sparse_transpose_matmul if sp.issparse(self.values) else transpose_matmul
+        product = multiply(self.values, left)
         return np.asarray(self.factors * (product - np.dot(self.trend.T, self.covariates.T @ left)))
 
 

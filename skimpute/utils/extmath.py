@@ -41,6 +41,16 @@ def _sum_over_rows(function: Callable[[slice], Array], dense: Array) -> Array:
     return np.asarray(sum(map_row_slices(function, len(dense), dense.size)))
 
 
+def matmul(dense: Array, right: Array) -> Array:
+    """Return ``dense @ right``, computed in threads."""
+    return np.concatenate(map_row_slices(lambda rows: dense[rows] @ right, len(dense), dense.size))
+
+
+def transpose_matmul(dense: Array, right: Array) -> Array:
+    """Return ``dense.T @ right``, computed in threads."""
+    return _sum_over_rows(lambda rows: dense[rows].T @ right[rows], dense)
+
+
 def regress_out(dense: Array, covariates: Array) -> Array:
     """Replace ``dense`` by its residuals on the covariates, and return the coefficients."""
     inverse, covariates = to_dense(np.linalg.pinv(covariates, 1e-6)), to_dense(covariates)

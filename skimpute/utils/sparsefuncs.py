@@ -253,8 +253,10 @@ def sparse_transpose_matmul(X: CSR, right: Array) -> Array:
 
 
 @compile_kernel()
-def _clear_entries(indices: Array, indptr: Array, mask: Array) -> None:
+def _mark_zeros(indices: Array, indptr: Array, genes: Array, mask: Array) -> None:
     for i in range(len(mask)):
+        for j in range(len(genes)):
+            mask[i, j] = genes[j]
         for entry in range(np.uint64(indptr[i]), np.uint64(indptr[i + 1])):
             mask[i, np.uint32(indices[entry])] = False
 
@@ -262,8 +264,8 @@ def _clear_entries(indices: Array, indptr: Array, mask: Array) -> None:
 def mask_zeros(X: CSR, genes: Array) -> Array:
     """Return the dense mask of the zeros of a canonical ``X``, in the genes of a boolean mask."""
     check_sizes(X.shape[1], len(genes))
-    mask = np.tile(genes, (X.shape[0], 1))
-    _clear_entries(X.indices, X.indptr, mask)
+    mask = np.empty(X.shape, bool)
+    map_csr_rows(lambda rows, indptr: _mark_zeros(X.indices, indptr, genes, mask[rows]), X)
     return mask
 
 

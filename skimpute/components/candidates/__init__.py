@@ -2,7 +2,6 @@
 
 from skimpute.components.candidates._linear import LinearLowRank
 from skimpute.components.candidates._low_rank import PoissonLowRank
-from skimpute.components.candidates._metacells import share_results
 from skimpute.components.candidates._neighbors import NeighborPool
 from skimpute.components.candidates._profiles import GroupProfile, OwnCounts, PooledProfile
 from skimpute.components.candidates._smoother import SmootherCandidate

@@ -10,7 +10,6 @@ from sklearn.utils import gen_batches
 from skimpute.base import CellFeatures
 from skimpute.components.candidates._metacells import (
     KERNEL_PRECISION,
-    compute_once,
     find_metacells,
     weigh_metacells,
 )
@@ -27,6 +26,7 @@ from skimpute.utils import (
     compile_kernel,
     compute_centroids,
     compute_in_threads,
+    compute_once,
     compute_pooled_profile,
     dot_rows,
     draw_seed,
@@ -148,8 +148,13 @@ class PoissonLowRank(TableCandidate):
         check_number("n_rounds", self.n_rounds, 1)
         check_number("n_steps", self.n_steps, 0)
         self._centroids, self.programmes_, self._loadings = compute_once(
-            cells,
-            (type(self), self.n_components, self.n_rounds),
+            (
+                type(self),
+                self.n_components,
+                self.n_rounds,
+                cells.points.tobytes(),
+                cells.totals.tobytes(),
+            ),
             partial(self._factorize, cells, weight),
         )
         self._output_factors = to_dense(self.programmes_[columns].T)

@@ -1,9 +1,4 @@
-"""Metacells, and the sharing of such results among the candidates of one fit."""
-
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+"""Metacells: clusters of a few similar cells, which the candidates of one fit share."""
 
 import numpy as np
 
@@ -12,35 +7,14 @@ from skimpute.utils import (
     CellFeatures,
     NeighborIndex,
     compute_centroids,
+    compute_once,
     find_pools,
     to_dense,
 )
 
-T = TypeVar("T")
-
 _CELLS_PER_METACELL = 15
 #: Decay of a metacell's weight with squared distance in the embedding, whose radius is 1.
 KERNEL_PRECISION = 8.0
-_SHARED: ContextVar[dict[Hashable, Any]] = ContextVar("shared_results")
-
-
-@contextmanager
-def share_results() -> Iterator[None]:
-    """Let the candidates that learn in this context reuse each other's `compute_once`."""
-    token = _SHARED.set({})
-    try:
-        yield
-    finally:
-        _SHARED.reset(token)
-
-
-def compute_once(cells: CellFeatures, key: Hashable, compute: Callable[[], T]) -> T:
-    """Return ``compute()``, or its earlier result for the same ``cells`` and ``key``."""
-    results = _SHARED.get({})
-    if (id(cells), key) not in results:
-        # The entry holds the cells, so that their id is not reused.
-        results[id(cells), key] = cells, compute()
-    return cast(T, results[id(cells), key][1])
 
 
 def find_metacells(cells: CellFeatures) -> tuple[Array, NeighborIndex]:
@@ -50,7 +24,7 @@ def find_metacells(cells: CellFeatures) -> tuple[Array, NeighborIndex]:
         labels = find_pools(cells.points, len(cells.points) // _CELLS_PER_METACELL, seed=0)
         return labels, NeighborIndex(to_dense(compute_centroids(cells.points, labels)))
 
-    return compute_once(cells, "metacells", cluster_cells)
+    return compute_once(("metacells", cells.points.tobytes()), cluster_cells)
 
 
 def weigh_metacells(

@@ -16,12 +16,14 @@ from skimpute.utils import (
     build_depth_polynomial,
     check_number,
     compute_gene_moments,
+    compute_in_threads,
     compute_row_totals,
     draw_seed,
     find_nearest_neighbors,
-    map_in_threads,
     register_state,
+    run_concurrently,
     safe_divide,
+    take_columns,
 )
 
 _MIN_VARIABLE_GENES = 100
@@ -137,12 +139,15 @@ class FuzzyConsensusPartitioner(LandmarkPartitioner):
         check_number("threshold", self.threshold, 0, 1, integer=False)
 
     def _cluster(self, X: CSR, rng: np.random.Generator) -> tuple[Array, Array]:
-        self.genes_ = select_by_dispersion(X, self._target_sum)
+        self.genes_, logs = run_concurrently(
+            lambda: select_by_dispersion(X, self._target_sum),
+            lambda: log_normalize(X, self._target_sum),
+        )
         if len(self.genes_) < _MIN_VARIABLE_GENES:
             self.genes_ = np.flatnonzero(compute_gene_moments(X).detected >= 3)
         self._depths = compute_row_totals(X)
         self._projection = PCAProjection(
-            log_normalize(X, self._target_sum),
+            logs,
             self.n_components,
             draw_seed(rng),
             genes=self.genes_,
@@ -151,7 +156,7 @@ class FuzzyConsensusPartitioner(LandmarkPartitioner):
         )
         points = self._embed(X)
         tasks = [(min(k, len(points)), self.fuzzifier, draw_seed(rng)) for k in self.resolutions]
-        runs = list(map_in_threads(lambda task: fit_fuzzy_c_means(points, *task), tasks, None))
+        runs = compute_in_threads(lambda task: fit_fuzzy_c_means(points, *task), tasks)
         self._centroids = [centroids for centroids, _ in runs]
         self.memberships_ = [memberships for _, memberships in runs]
         votes = self._predict_resolutions(points)
@@ -162,8 +167,8 @@ class FuzzyConsensusPartitioner(LandmarkPartitioner):
 
     def _embed(self, X: CSR) -> Array:
         totals = compute_row_totals(X)
-        logs = log_normalize(X, self._target_sum, totals)
-        scores = self._projection.transform(logs, build_depth_polynomial(totals, self._depths))
+        logs = log_normalize(take_columns(X, self._projection.genes), self._target_sum, totals)
+        scores = self._projection.project(logs, build_depth_polynomial(totals, self._depths))
         # The floor keeps the leading direction when none clears the noise edge in these genes.
         floor = 1e-3 * (np.arange(scores.shape[1]) == 0)
         return np.asarray(scores * np.maximum(self._projection.signal, floor))

@@ -15,6 +15,7 @@ from skimpute.utils import (
     Seed,
     check_input,
     compute_majority_vote,
+    compute_once,
     draw_sample,
     find_nearest_neighbors,
     hash_rows,
@@ -48,7 +49,10 @@ class LandmarkPartitioner(BasePartitioner):
     random_state: Seed
 
     def _test_structure(self, X: CSR) -> bool:
-        self.structure_, threshold = compute_structure_ratio(X)
+        # Both of tsImpute's partitioners test the observed counts.
+        self.structure_, threshold = compute_once(
+            ("structure", hash_rows(X).tobytes()), lambda: compute_structure_ratio(X)
+        )
         return self.structure_ > threshold
 
     def _cluster(self, X: CSR, rng: np.random.Generator) -> tuple[Array, Array]:

@@ -1,11 +1,10 @@
 """CPARI's autoencoder."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils import gen_batches
 
 from skimpute.base import BaseSmoother
 from skimpute.components.smoothers._inputs import (
@@ -19,6 +18,7 @@ from skimpute.utils import (
     Array,
     CountTags,
     Matrix,
+    RowTerm,
     Seed,
     check_input,
     check_number,
@@ -27,6 +27,7 @@ from skimpute.utils import (
     limit_blas_threads,
     make_rng,
     register_state,
+    run_concurrently,
     select_top_indices,
     take_columns,
     to_csr,
@@ -34,7 +35,6 @@ from skimpute.utils import (
 )
 
 _MIN_CELLS = 10
-_STEP_ENTRIES = 2**16
 
 
 @register_state(
@@ -227,17 +227,17 @@ class BlockAutoencoder(BaseSmoother):
         self._input_encoder: GeneInputEncoder | PCAInputEncoder = GeneInputEncoder(
             trained_genes, self.mean_
         )
-        if self.n_components is not None:
-            self._input_encoder = PCAInputEncoder(
-                values, select_top_indices(variance, 2000), self.n_components, draw_seed(rng)
-            )
-        inputs = self._input_encoder.encode(values)
 
-        targets = [to_dense(take_columns(values, trained_genes)) - self.mean_[trained_genes]]
-        if weight is not None:
-            targets.append(np.sqrt(weight.take(trained_genes, axis=1)))
-        target_scale = max(float(np.sqrt(np.mean(np.prod(targets, axis=0) ** 2))), 1e-6)
-        targets[0] /= target_scale
+        def fit_inputs() -> Array:
+            if self.n_components is not None:
+                self._input_encoder = PCAInputEncoder(
+                    values, select_top_indices(variance, 2000), self.n_components, draw_seed(rng)
+                )
+            return self._input_encoder.encode(values)
+
+        inputs, (targets, target_scale) = run_concurrently(
+            fit_inputs, lambda: _build_targets(values, self.mean_, weight, trained_genes)
+        )
         build = partial(build_autoencoder, inputs.shape[1], len(trained_genes), self)
         module, self.loss_curve_, self.validation_curve_ = train_network(
             build, [to_dense(inputs), *targets], self, rng
@@ -267,10 +267,18 @@ class BlockAutoencoder(BaseSmoother):
             return np.tile(self.mean_, (X.shape[0], 1))
         # In float64, so that the result does not depend on how BLAS splits the rows.
         hidden = self._compute_last_hidden(self._input_encoder.encode(to_csr(X)))
-        out = np.empty(X.shape, np.float32)
-        weights, biases = self.layers_[-1]
-        # The products of a few genes stay in the processor's cache until they are converted.
-        for genes in gen_batches(X.shape[1], max(_STEP_ENTRIES // len(out), 1)):
-            out[:, genes] = hidden @ weights[:, genes]
-        out += to_dense(biases)
-        return np.asarray(np.maximum(out, 0, out=out))
+        table = np.vstack(self.layers_[-1], dtype=np.float32)
+        features = np.column_stack([hidden, np.ones(len(hidden))])
+        return RowTerm(table, features, floor=np.zeros(X.shape[1])).evaluate()
+
+
+def _build_targets(
+    values: CSR, means: Array, weight: Array | None, genes: Array
+) -> tuple[list[Array], float]:
+    """Return the centred, scaled values of ``genes`` and any roots of weights, and their scale."""
+    residuals = to_dense(take_columns(values, genes))
+    residuals -= means[genes]
+    roots = [] if weight is None else [np.sqrt(weight.take(genes, axis=1))]
+    scale = max(float(np.sqrt(np.mean(reduce(np.multiply, roots, residuals) ** 2))), 1e-6)
+    residuals /= scale
+    return [residuals, *roots], scale

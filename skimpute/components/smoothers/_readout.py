@@ -2,10 +2,17 @@
 
 import numpy as np
 
-from skimpute.utils import CSR, Array, map_row_slices, safe_divide, to_dense
-
-#: Rows of residuals that are dense at a time.
-_STEP_ROWS = 256
+from skimpute.utils import (
+    CSR,
+    Array,
+    compute_gene_means,
+    replace_data,
+    safe_divide,
+    sparse_transpose_matmul,
+    take_entries,
+    to_dense,
+    transpose_matmul,
+)
 
 
 def fit_readout(features: Array, values: CSR, means: Array, weight: Array | None) -> Array:
@@ -18,22 +25,19 @@ def fit_readout(features: Array, values: CSR, means: Array, weight: Array | None
     basis, singular, axes = np.linalg.svd(features - feature_mean, full_matrices=False)
     damping = singular**2 / (singular**2 + 0.01 * singular[0] ** 2 + 1e-6)
 
-    def project_rows(part: slice) -> Array:
-        """Return the loadings of these rows, and in the last row their mean squares."""
-        sums = np.zeros((len(singular) + 1, len(means)), np.float32)
-        for start in range(part.start, part.stop, _STEP_ROWS):
-            rows = slice(start, min(start + _STEP_ROWS, part.stop))
-            residuals = to_dense(values[rows])
-            residuals -= means
-            if weight is not None:
-                residuals *= weight[rows]
-            sums[:-1] += to_dense(basis[rows].T) @ residuals
-            sums[-1] += np.einsum("ij,ij->j", residuals, residuals) / len(features)
-        return sums
-
-    sums = np.sum(map_row_slices(project_rows, len(features), values.nnz), axis=0)
-    loadings, noise = sums[:-1], sums[-1]
-
+    # The weighted residuals are a sparse matrix less ``means * weight``, and are never formed.
+    weighted, weight_loadings, weight_squares = values, basis.sum(axis=0)[:, None], 1.0
+    squares = values.data * (values.data - 2 * means.take(values.indices))
+    if weight is not None:
+        entry_weight = take_entries(weight, values)
+        weighted = replace_data(values, values.data * entry_weight)
+        squares *= entry_weight**2
+        weight_loadings = transpose_matmul(weight, to_dense(basis)).T
+        weight_squares = np.einsum("ij,ij->j", weight, weight) / len(weight)
+    loadings = sparse_transpose_matmul(weighted, basis).T - weight_loadings * means
+    noise = np.maximum(
+        compute_gene_means(replace_data(values, squares)) + weight_squares * means**2, 0
+    )
     shrinkage = np.maximum(1 - safe_divide(noise * damping.sum(), damping @ loadings**2), 0)
     if weight is not None:
         shrinkage = safe_divide(shrinkage, weight.mean(axis=0))

@@ -12,7 +12,6 @@ from skimpute.components.candidates import (
     GroupProfile,
     PooledProfile,
     SmootherCandidate,
-    share_results,
 )
 from skimpute.imputers.stacking._calibration import (
     LocalCalibration,
@@ -41,6 +40,7 @@ from skimpute.utils import (
     register_state,
     run_concurrently,
     sample_indices,
+    share_results,
 )
 
 _N_COMPONENTS = 48
