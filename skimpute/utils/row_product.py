@@ -5,7 +5,7 @@ each term would pass over the whole result. A row's values also depend on no oth
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,18 +17,23 @@ from skimpute.utils.simd import (
     clip_row,
     get_width,
     load_row,
+    load_segment,
     multiply_rows,
     store_row,
+    store_segment,
 )
 from skimpute.utils.typing import Array
 
-#: Columns per tile: eight AVX2 registers, which hide the latency of a multiply-add.
-_TILE_SIZE = 64
+#: The kernel holds two rows of this many columns in eight AVX2 registers.
+_TILE_SIZE = 32
 _TILE_WIDTH = get_width(allocate_rows(0, _TILE_SIZE))
 #: The kernel is compiled for each length of a tuple, so the tables are padded to a multiple of
 #: this.
 _TABLE_MULTIPLE = 8
 _ADD, _ADD_CLIPPED, _MULTIPLY = range(3)
+#: The packed tile has a row of zeros, two rows of the result, the floors, and the table rows in
+#: use.
+_ZEROS, _FIRST_RESULT, _FIRST_FLOOR = 0, 1, 3
 
 
 class RowTerm(NamedTuple):
@@ -53,10 +58,51 @@ class _Layout(NamedTuple):
     """For each term: its operation, ranges of table rows and of weights, floor and scale."""
 
     operations: Array
+    has_indices: Array
     row_offsets: Array
     weight_offsets: Array
     floors: Array
     scales: Array
+
+
+@compile_kernel(inline="always")
+def _apply_term(previous: Any, value: Any, operation: int, floor: Any) -> Any:
+    if operation == _MULTIPLY:
+        return multiply_rows(previous, value)
+    return add_scaled(previous, clip_row(value, floor), np.float32(1))
+
+
+@compile_kernel(inline="always")
+def _evaluate_two_rows(
+    layout: _Layout, indices: Array, weights: Array, packed: Array, rows: tuple[int, int]
+) -> None:
+    """Apply all terms to the result rows of ``packed``. Both share each load of a table."""
+    operations, weight_offsets = layout.operations, layout.weight_offsets
+    i, j = rows
+    a = load_row(packed, _FIRST_RESULT, _TILE_WIDTH)
+    b = load_row(packed, _FIRST_RESULT + 1, _TILE_WIDTH)
+    for term in range(len(operations)):
+        operation = operations[term]
+        if operation != _ADD:
+            store_row(packed, _FIRST_RESULT, a)
+            store_row(packed, _FIRST_RESULT + 1, b)
+            a = b = load_row(packed, _ZEROS, _TILE_WIDTH)
+        entries = range(weight_offsets[term], weight_offsets[term + 1])
+        if layout.has_indices[term]:
+            for n in entries:
+                a = add_scaled(a, load_row(packed, indices[i, n], _TILE_WIDTH), weights[i, n])
+                b = add_scaled(b, load_row(packed, indices[j, n], _TILE_WIDTH), weights[j, n])
+        else:
+            for n in entries:
+                row = load_row(packed, indices[0, n], _TILE_WIDTH)
+                a = add_scaled(a, row, weights[i, n])
+                b = add_scaled(b, row, weights[j, n])
+        if operation != _ADD:
+            floor = load_row(packed, _FIRST_FLOOR + term, _TILE_WIDTH)
+            a = _apply_term(load_row(packed, _FIRST_RESULT, _TILE_WIDTH), a, operation, floor)
+            b = _apply_term(load_row(packed, _FIRST_RESULT + 1, _TILE_WIDTH), b, operation, floor)
+    store_row(packed, _FIRST_RESULT, a)
+    store_row(packed, _FIRST_RESULT + 1, b)
 
 
 @compile_kernel(fastmath={"contract"})
@@ -70,50 +116,35 @@ def _evaluate_tiles(
     out: Array,
     has_initial: bool,
 ) -> None:
-    operations, row_offsets, weight_offsets, floors, scales = layout
-    n_terms = len(operations)
-    # The rows of ``packed``: zeros, one row of ``out``, the floors, and the table rows in use.
+    operations, _, row_offsets, _, floors, scales = layout
     slots = np.zeros(row_offsets[-1], np.uint32)
     for index in indices.ravel():
         slots[index] = 1
     used = np.flatnonzero(slots)
     for k in range(len(used)):
-        slots[used[k]] = 2 + n_terms + k
+        slots[used[k]] = _FIRST_FLOOR + len(operations) + k
     used_offsets, packed_indices = np.searchsorted(used, row_offsets), np.empty_like(indices)
     for i in range(len(indices)):
         for k in range(indices.shape[1]):
             packed_indices[i, k] = slots[indices[i, k]]
-    buffer = packed[1]
+    zeros, last = load_row(packed, _ZEROS, _TILE_WIDTH), len(out) - 1
     for start in range(0, out.shape[1], _TILE_SIZE):
-        size = min(_TILE_SIZE, out.shape[1] - start)
-        for term in range(n_terms):
-            table, scale, floor = tables[term], scales[term, start:], floors[term, start:]
-            for j in range(size):
-                packed[2 + term, j] = floor[j] * scale[j]
-            for k in range(np.uint64(used_offsets[term]), np.uint64(used_offsets[term + 1])):
-                source, target = np.uint64(used[k] - row_offsets[term]), slots[used[k]]
-                for j in range(np.uint64(size)):
-                    packed[target, j] = table[source, np.uint64(start) + j] * scale[j]
-        for i in range(len(out)):
-            if has_initial:
-                for j in range(np.uint64(size)):
-                    buffer[j] = out[i, np.uint64(start) + j]
-            total = load_row(packed, has_initial, _TILE_WIDTH)
-            for term in range(n_terms):
-                operation, previous = operations[term], total
-                if operation != _ADD:
-                    total = load_row(packed, 0, _TILE_WIDTH)
-                for k in range(weight_offsets[term], weight_offsets[term + 1]):
-                    row = load_row(packed, packed_indices[i, k], _TILE_WIDTH)
-                    total = add_scaled(total, row, weights[i, k])
-                if operation == _ADD_CLIPPED:
-                    total = clip_row(total, load_row(packed, 2 + term, _TILE_WIDTH))
-                    total = add_scaled(previous, total, np.float32(1))
-                elif operation == _MULTIPLY:
-                    total = multiply_rows(previous, total)
-            store_row(packed, 1, total)
-            for j in range(np.uint64(size)):
-                out[i, np.uint64(start) + j] = buffer[j] * row_scales[i]
+        for term in range(len(operations)):
+            table, scale = tables[term], load_segment(scales, term, start, _TILE_WIDTH)
+            floor = load_segment(floors, term, start, _TILE_WIDTH)
+            store_row(packed, _FIRST_FLOOR + term, multiply_rows(floor, scale))
+            for index in used[used_offsets[term] : used_offsets[term + 1]]:
+                row = load_segment(table, index - row_offsets[term], start, _TILE_WIDTH)
+                store_row(packed, slots[index], multiply_rows(row, scale))
+        for i in range(0, len(out), 2):
+            rows = i, min(i + 1, last)
+            for k in range(2):
+                row = load_segment(out, rows[k], start, _TILE_WIDTH) if has_initial else zeros
+                store_row(packed, _FIRST_RESULT + k, row)
+            _evaluate_two_rows(layout, packed_indices, weights, packed, rows)
+            for k in range(2):
+                row = load_row(packed, _FIRST_RESULT + k, _TILE_WIDTH)
+                store_segment(out, rows[k], start, add_scaled(zeros, row, row_scales[rows[k]]))
 
 
 class RowProduct:
@@ -125,6 +156,7 @@ class RowProduct:
         self._tables = tables + tables[:1] * (-len(tables) % _TABLE_MULTIPLE)
         self._layout = _Layout(
             np.array([_get_operation(term) for term in terms]),
+            np.array([term.indices is not None for term in terms]),
             np.cumsum([0, *map(len, tables)]),
             np.cumsum([0, *(term.weights.shape[1] for term in terms)], dtype=np.uint64),
             _stack_vectors([term.floor for term in terms], 0, n_columns),
@@ -148,7 +180,7 @@ class RowProduct:
         out = np.empty(shape, np.float32) if initial is None else initial
         if out.shape != shape:
             raise ValueError(f"initial has the shape {out.shape}; expected {shape}.")
-        n_packed = 2 + len(layout.operations) + min(layout.row_offsets[-1], indices.size)
+        n_packed = _FIRST_FLOOR + len(layout.operations) + min(layout.row_offsets[-1], indices.size)
         _evaluate_tiles(
             self._tables,
             layout,

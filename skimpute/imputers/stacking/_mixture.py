@@ -20,7 +20,7 @@ from skimpute.utils import (
 
 #: Dense entries whose working arrays fit in the processor's cache, and the fewest rows worth a
 #: call.
-_STEP_ENTRIES, _MIN_STEP_ROWS = 2**20, 16
+_STEP_ENTRIES, _MIN_STEP_ROWS = 2**21, 16
 
 #: A candidate's fractions: a term, or a function that returns them for a slice of the cells.
 Shares = RowTerm | Callable[[slice], Matrix]
