@@ -20,6 +20,8 @@ from skimpute.utils import (
     find_nearest_neighbors,
     get_column,
     hash_rows,
+    run_concurrently,
+    use_threads,
 )
 
 AUTO = "auto"
@@ -224,20 +226,8 @@ class BatchSelection:
         if not self._undecided:
             return
         X, rows = sample_cells()
-        logs = log_normalize(X, 1e4)
-        genes = np.sort(rank_by_vst(X, np.ones(X.shape[0]), 3)[:2000])
-        # Users cluster scaled or unscaled logs, and a quality flag follows the depth.
-        embeddings = [
-            PCAProjection(logs, 30, 0, genes=genes, standardize=True).transform(logs),
-            compute_log_pca(X),
-        ]
-        depth = np.log1p(np.column_stack([compute_row_totals(X), np.diff(X.indptr)]))
-        spaces = [*embeddings, depth, *(points[:, :_N_LEADING_COMPONENTS] for points in embeddings)]
-        keys = hash_rows(X)
-        voters = [
-            find_nearest_neighbors(points, points, _N_VOTERS, (keys, keys), None)[0]
-            for points in spaces
-        ]
+        with use_threads(None):
+            voters = _find_voters(X)
         for name, values in self._undecided.items():
             codes = pd.factorize(values.iloc[rows], use_na_sentinel=False)[0]
             kappas = [_compute_vote_kappa(codes, neighbors) for neighbors in voters]
@@ -284,6 +274,25 @@ def _is_categorical(values: pd.Series, codes: Array) -> bool:
     if values.dtype.kind in "iu":
         return bool(codes.max() < _MAX_INTEGER_CODES or values.max() <= codes.max() + 1)
     return True
+
+
+def _find_voters(X: CSR) -> list[Array]:
+    """Return each cell's neighbours in two embeddings, by depth, and in leading components."""
+
+    def compute_scaled_pca() -> Array:
+        logs = log_normalize(X, 1e4)
+        genes = np.sort(rank_by_vst(X, np.ones(X.shape[0]), 3)[:2000])
+        return PCAProjection(logs, 30, 0, genes=genes, standardize=True).transform(logs)
+
+    # Users cluster scaled or unscaled logs, and a quality flag follows the depth.
+    embeddings = run_concurrently(compute_scaled_pca, lambda: compute_log_pca(X))
+    depth = np.log1p(np.column_stack([compute_row_totals(X), np.diff(X.indptr)]))
+    spaces = [*embeddings, depth, *(points[:, :_N_LEADING_COMPONENTS] for points in embeddings)]
+    keys = hash_rows(X)
+    return [
+        find_nearest_neighbors(points, points, _N_VOTERS, (keys, keys), None)[0]
+        for points in spaces
+    ]
 
 
 def _compute_vote_kappa(codes: Array, neighbors: Array) -> float:

@@ -12,6 +12,8 @@ from skimpute.utils import CSR, Array, ChunkedMatrix, check_sparse_structure
 
 #: Stored values of a column-wise matrix that are held in memory at once.
 _CACHED_NNZ = 5 * 10**7
+#: Reading one row from disk on its own takes about as long as reading this many consecutive ones.
+_ROWS_PER_SEEK = 8
 
 
 def to_chunked_matrix(matrix: Any) -> ChunkedMatrix:
@@ -21,9 +23,26 @@ def to_chunked_matrix(matrix: Any) -> ChunkedMatrix:
         return DaskChunkedMatrix(matrix.rechunk({1: -1}))
     if isinstance(matrix, anndata.abc.CSCDataset):
         return ChunkedMatrix(_CachedCSCRows(matrix))
+    if isinstance(matrix, anndata.abc.CSRDataset):
+        return ChunkedMatrix(_StoredCSRRows(matrix))
     if sp.issparse(matrix):
         check_sparse_structure(matrix)
     return ChunkedMatrix(np.asarray(matrix) if isinstance(matrix, np.ndarray) else matrix)
+
+
+class _StoredCSRRows:
+    """Row access to a CSR matrix on disk, which reads nearby rows as one range."""
+
+    format = "csr"
+
+    def __init__(self, stored: Any) -> None:
+        self.stored, self.shape, self.dtype = stored, stored.shape, stored.dtype
+
+    def __getitem__(self, index: slice | Array) -> CSR:
+        if isinstance(index, slice) or index[-1] - index[0] >= _ROWS_PER_SEEK * len(index):
+            return self.stored[index]
+        check_sparse_structure(rows := self.stored[int(index[0]) : int(index[-1]) + 1])
+        return rows[index - index[0]]
 
 
 class _CachedCSCRows:

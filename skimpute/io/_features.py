@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -89,14 +90,19 @@ def get_feature_types(var: pd.DataFrame) -> Array:
     for has_value, declared in _find_declared_types(var):
         types = np.where(has_value & (types == GENE_EXPRESSION), declared, types)
         is_declared |= has_value
-    for index, name in zip(
-        np.flatnonzero(~is_declared), map(str, var.index[~is_declared].tolist()), strict=True
-    ):
-        if _NOT_A_GENE.fullmatch(name):
-            types[index] = next(
-                key for key, pattern in _TYPE_PATTERNS.items() if pattern.fullmatch(name)
-            )
+    types[~is_declared] = _infer_types(tuple(map(str, var.index[~is_declared].tolist())))
     return types
+
+
+# Opening a file asks several times about the same names.
+@lru_cache(maxsize=1)
+def _infer_types(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(
+        next(key for key, pattern in _TYPE_PATTERNS.items() if pattern.fullmatch(name))
+        if _NOT_A_GENE.fullmatch(name)
+        else GENE_EXPRESSION
+        for name in names
+    )
 
 
 def log_other_features(var: pd.DataFrame, action: str) -> None:

@@ -23,6 +23,7 @@ from skimpute.utils import (
     safe_divide,
     take_columns,
     to_csr,
+    to_dense,
     to_fractions,
 )
 
@@ -73,7 +74,8 @@ def append_null_genes(
 
 def _compute_fractions(X: Matrix, genes: Array) -> Array:
     values = check_imputed(X)
-    return safe_divide(take_columns(values, genes).toarray(), compute_row_totals(values)[:, None])
+    selected = to_dense(take_columns(values, genes)) if sp.issparse(values) else values[:, genes]
+    return selected * safe_divide(1, compute_row_totals(values))[:, None]
 
 
 def null_gene_rate(imputed: Matrix, labels: Array, n_genes: int = 300) -> float:

@@ -14,6 +14,8 @@ from skimpute.utils import (
     check_number,
     compute_pooled_profile,
     compute_row_totals,
+    map_row_slices,
+    slice_rows,
     to_csr,
     to_dense,
 )
@@ -85,5 +87,12 @@ class PooledBaseline(CountsInputMixin, OneToOneFeatureMixin, TransformerMixin, B
         counts = to_csr(check_input(self, X, reset=False))
         expected = np.outer(to_dense(compute_row_totals(counts)), self.profile_)
         parameters = np.outer([1, self.shape, 0, 0], np.ones(counts.shape[1]))
-        apply_posterior(expected, counts, GeneParameters(*to_dense(parameters)), rescale=False)
+        genes = GeneParameters(*to_dense(parameters))
+        map_row_slices(
+            lambda rows: apply_posterior(
+                expected[rows], slice_rows(counts, rows), genes, rescale=False
+            ),
+            len(expected),
+            expected.size,
+        )
         return expected

@@ -32,6 +32,7 @@ from skimpute.utils import (
     make_rng,
     safe_divide,
     take_entries,
+    use_threads,
 )
 
 UNIMPUTED = "unimputed"
@@ -78,7 +79,8 @@ class _Evaluation(NamedTuple):
             start = time.perf_counter()
             imputed = PipelineAdapter(imputer, self.batch).impute(self.X)
         seconds = time.perf_counter() - start
-        return scores | self._compute_measures(check_imputed(imputed)) | {"seconds": seconds}
+        with use_threads(None):
+            return scores | self._compute_measures(check_imputed(imputed)) | {"seconds": seconds}
 
     def _score(self, scorer: Callable[..., float], imputer: Estimator, seed: int) -> float:
         if scorer in SCORERS.values():
@@ -104,7 +106,7 @@ class _Evaluation(NamedTuple):
             row["dropout_f1"] = metrics.dropout_f1(self.truth, self.X, imputed)
             row["rmse"] = metrics.rmse(self.truth, imputed)
         counts = check_counts(self.X)
-        stored = (imputed != 0).sum()
+        stored = imputed.nnz if sp.issparse(imputed) else np.count_nonzero(imputed != 0)
         filled = stored - np.count_nonzero(take_entries(imputed, counts))
         row["zeros_filled"] = float(safe_divide(float(filled), np.prod(counts.shape) - counts.nnz))
         row["total_ratio"] = float(

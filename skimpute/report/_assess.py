@@ -30,6 +30,7 @@ from skimpute.utils import (
     Array,
     Matrix,
     compute_gene_moments,
+    compute_in_threads,
     make_rng,
     select_spaced_indices,
     take_columns,
@@ -118,12 +119,14 @@ def select_baseline(X: CSR, score: str, seed: int) -> PooledBaseline:
     """Return the baseline whose shape has the best ``score`` on the counts ``X``."""
     visible, hidden = _split_counts(X, score, make_rng(seed))
     rows = select_spaced_indices(X.shape[0], _MAX_BASELINE_CELLS)
-    return max(
-        map(PooledBaseline, _BASELINE_SHAPES),
-        key=lambda control: _score_real_genes(
+    controls = list(map(PooledBaseline, _BASELINE_SHAPES))
+    scores = compute_in_threads(
+        lambda control: _score_real_genes(
             score, visible[rows], hidden[rows], control.fit(visible).transform(visible[rows])
         ),
+        controls,
     )
+    return controls[int(np.argmax(scores))]
 
 
 def _measure_leaks(

@@ -63,7 +63,7 @@ def to_csr(X: Matrix, dtype: type | np.dtype = np.float32) -> CSR:
         # Converting sums duplicates, which could overflow a narrow integer type.
         X = X.astype(dtype).tocsr()
     data = X.data.astype(dtype, copy=False)
-    if X.has_canonical_format and (data != 0).all():
+    if X.has_canonical_format and data.all():
         return _build_canonical_csr(data, X.indices, X.indptr, X.shape)
     canonical = sp.csr_matrix((data, X.indices, X.indptr), shape=X.shape, copy=True)
     canonical.sum_duplicates()

@@ -43,8 +43,16 @@ def _sum_rows(data: Array, indptr: Array) -> Array:
 def compute_row_totals(X: Matrix) -> Array:
     """Return each cell's total, in float64."""
     if sp.issparse(X):
-        return _sum_rows(X.data, X.indptr.astype(np.int64))
-    return _sum_rows(X.ravel(), np.arange(len(X) + 1) * X.shape[1])
+        data, indptr = X.data, X.indptr.astype(np.int64)
+    else:
+        data, indptr = X.ravel(), np.arange(len(X) + 1) * X.shape[1]
+    return np.concatenate(
+        map_row_slices(
+            lambda rows: _sum_rows(data, indptr[rows.start : rows.stop + 1]),
+            X.shape[0],
+            len(data) // 8,
+        )
+    )
 
 
 class GeneMoments(NamedTuple):

@@ -13,6 +13,7 @@ from sklearn.utils import check_array, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skimpute.utils.conversion import to_csr, to_dense
+from skimpute.utils.parallel import map_row_slices
 from skimpute.utils.typing import CSR, Array, Estimator, Matrix
 
 #: Computation is in float32; this bound keeps totals and squares finite.
@@ -31,7 +32,12 @@ class NotCountsError(ValueError):
 def check_values(X: Matrix, cells: Array | range | None = None) -> None:
     """Reject negative and non-finite values of a CSR or dense matrix, naming the first."""
     values: Any = X.data if sp.issparse(X) else X
-    if values.size == 0 or (values.min() >= 0 and values.max() <= MAX_VALUE):
+
+    def is_valid(rows: slice) -> bool:
+        return bool(values[rows].min() >= 0 and values[rows].max() <= MAX_VALUE)
+
+    # An entry takes an eighth of the time that `map_row_slices` assumes.
+    if values.size == 0 or all(map_row_slices(is_valid, len(values), values.size // 8)):
         return
     first_invalid = int(np.argmin((values >= 0) & (values <= MAX_VALUE)))
     if sp.issparse(X):
