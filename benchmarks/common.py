@@ -8,6 +8,7 @@ import anndata
 import pandas as pd
 
 SEEDS = range(int(os.environ.get("SKIMPUTE_BENCHMARK_SEEDS", "3")))
+N_RUNS = int(os.environ.get("SKIMPUTE_BENCHMARK_RUNS", "5"))
 
 
 def get_data_path(name):

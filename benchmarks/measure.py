@@ -44,9 +44,9 @@ def run_in_subprocess(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def time_command(*arguments, **environment):
-    """Return the seconds of one skimpute command in a new process."""
+def time_command(*arguments, root=None, **environment):
+    """Return the seconds of one skimpute command in a new process, from the checkout ``root``."""
     start = time.perf_counter()
     command = [sys.executable, "-m", "skimpute", *map(str, arguments)]
-    subprocess.run(command, check=True, capture_output=True, env=os.environ | environment)
+    subprocess.run(command, check=True, capture_output=True, cwd=root, env=os.environ | environment)
     return time.perf_counter() - start

@@ -5,7 +5,6 @@ All timings but those of ``cold`` are warm: the process has already run on a few
 files.
 """
 
-import os
 import sys
 import tempfile
 from functools import partial
@@ -16,13 +15,12 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import peers
-from benchmarks.common import load_dataset, print_table, run_parts
+from benchmarks.common import N_RUNS, load_dataset, print_table, run_parts
 from benchmarks.measure import measure, run_in_subprocess, time_command
 from benchmarks.resampling import resample_cells
 from benchmarks.simulation import AtlasSimulator
 
 METHODS = ("tsimpute", "cpari", "stacking")
-N_RUNS = int(os.environ.get("SKIMPUTE_BENCHMARK_RUNS", "5"))
 SIZES = (300, 3000, 30_000, 100_000)
 #: Above these, MAGIC's default and approximate solvers take many minutes.
 MAGIC_LIMITS = {"exact": 10_000, "approximate": 30_000}

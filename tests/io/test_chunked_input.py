@@ -101,6 +101,11 @@ def test_other_variants_of_matrix_market_file(tmp_path, container, symmetry):
     ("declared", "last", "message"),
     [
         (20_001, "1 1 many\n", "Line 20004: expected 3 number"),
+        (20_002, "1 1\n1 1 1 1\n", "Line 20004: expected 3 number"),
+        (20_002, "1 1 1 1\n1 1\n", "Line 20004: expected 3 number"),
+        (20_003, "1 1 1 1\n" * 3, "Line 20004: expected 3 number"),
+        (20_001, "1 1 1 1 1 1\n", "Line 20004: expected 3 number"),
+        (20_002, "1 1 1 1 1 1\n", "Line 20004: expected 3 number"),
         (20_001, "", "Truncated"),
         (9000, "", "Line 9004: Too many lines"),
     ],

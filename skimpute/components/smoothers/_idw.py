@@ -10,7 +10,6 @@ from skimpute.components.smoothers._inputs import check_weighted_input
 from skimpute.utils import (
     Array,
     Matrix,
-    RowTerm,
     Seed,
     check_input,
     check_number,
@@ -136,6 +135,5 @@ class IDWSmoother(BaseSmoother):
         X = check_input(self, X, reset=False)
         out = np.empty(X.shape, np.float32)
         for row_slice in gen_batches(len(out), 512):
-            weights = self._compute_weights(to_dense(X[row_slice]))
-            out[row_slice] = RowTerm(self.smoothed_, weights, floor=np.zeros(X.shape[1])).evaluate()
-        return out
+            out[row_slice] = self._compute_weights(to_dense(X[row_slice])) @ self.smoothed_
+        return np.asarray(np.maximum(out, 0, out=out))

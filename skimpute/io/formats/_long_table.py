@@ -29,7 +29,8 @@ def pivot_long_table(
 ) -> anndata.AnnData:
     """Pivot ``values``. Other columns that are constant per cell or gene become annotation."""
     (rows, cells), (columns, genes) = (
-        pd.factorize(text.iloc[:, j].to_numpy(object)) for j in (cell_column, gene_column)
+        (codes, np.asarray(names, object))
+        for codes, names in (text.iloc[:, j].factorize() for j in (cell_column, gene_column))
     )
     # The conversion sums repeated entries, and keeps zeros.
     X = sp.csr_matrix((values, (rows, columns)), shape=(len(cells), len(genes)))
@@ -41,10 +42,12 @@ def pivot_long_table(
         )
     obs, var = pd.DataFrame(index=cells), pd.DataFrame(index=genes)
     for j in sorted(set(range(text.shape[1])) - {cell_column, gene_column}):
-        labels = text.iloc[:, j].to_numpy(object)
+        labels = text.iloc[:, j].array
         for frame, codes in ((obs, rows), (var, columns)):
             first_labels = labels[np.unique(codes, return_index=True)[1]]
             if (first_labels[codes] == labels).all():
-                frame[str(text.columns[j]).replace("/", "_") or "annotation"] = first_labels
+                frame[str(text.columns[j]).replace("/", "_") or "annotation"] = np.asarray(
+                    first_labels, object
+                )
                 break
     return anndata.AnnData(to_canonical_csr(X), obs, var)

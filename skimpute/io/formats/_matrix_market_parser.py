@@ -19,7 +19,7 @@ import scipy.sparse as sp
 from skimpute.io._compression import open_binary
 from skimpute.utils import Array, compile_kernel
 
-_CHUNK_BYTES = 2**26
+_CHUNK_BYTES = 2**23
 _NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _MALFORMED = re.compile(rb"[^-+.eE0-9 \t\r\n]|\.\d*\.|[eE](?![-+]?\d+\s)|[-+](?<![eE\s][-+])")
 _MAX_HEADER_LINE = 10**6
@@ -33,6 +33,11 @@ class MatrixHeader(NamedTuple):
     shape: tuple[int, int]
     n_values: int
     n_lines: int
+
+    @property
+    def n_line_fields(self) -> int:
+        """The numbers on each line of the body."""
+        return 3 if self.layout == "coordinate" else 1
 
 
 def _parse_header(path: Path, stream: IO[bytes]) -> MatrixHeader:
@@ -79,24 +84,19 @@ def read_header(path: Path) -> MatrixHeader:
 
 
 @compile_kernel()
-def _scan_lines(characters: Array, n_fields: int) -> tuple[int, int, bool, bool]:
-    """Count the lines and fields. Also tell if lines are blank or full, and fields digits."""
-    n_lines = n_all_fields = n_line_fields = 0
-    was_field, is_regular, is_integer = False, True, True
-    for character in characters:
-        is_field = character > 32
-        n_line_fields += is_field & (not was_field)
-        is_integer &= (
-            ((character >= 48) & (character <= 57)) | (character == 32) | (character == 10)
-        )
-        was_field = is_field
-        if character == 10:
-            is_regular &= n_line_fields == 0 or n_line_fields == n_fields
-            n_lines, n_all_fields, n_line_fields = n_lines + 1, n_all_fields + n_line_fields, 0
-    return n_lines, n_all_fields, is_regular, is_integer
+def _scan_text(characters: Array) -> tuple[int, int, int]:
+    """Count the lines, the fields, and the characters other than digits, spaces and line ends."""
+    n_lines = n_fields = n_others = np.uint32(0)
+    for i in range(np.uint64(1), np.uint64(len(characters))):
+        character, previous = characters[i], characters[i - np.uint64(1)]
+        is_plain = ((character >= 48) & (character <= 57)) | (character == 32) | (character == 10)
+        n_lines += np.uint32(character == 10)
+        n_fields += np.uint32((character > 32) & (previous <= 32))
+        n_others += np.uint32(not is_plain)
+    return n_lines, n_fields, n_others
 
 
-def _find_invalid_line(text: bytes, n_fields: int, first_line: int) -> str:
+def _find_invalid_line(text: bytes, n_fields: int, first_line: int) -> str | None:
     for number, line in enumerate(text.split(b"\n"), first_line):
         values = line.split()
         if line.strip(b" \t\r") and (
@@ -104,7 +104,7 @@ def _find_invalid_line(text: bytes, n_fields: int, first_line: int) -> str:
         ):
             excerpt = line.strip()[:60].decode("latin-1")
             return f"Line {number}: expected {n_fields} number(s), found {excerpt!r}."
-    return "it has a control character."
+    return None
 
 
 def _rewrite_indices(text: bytes) -> bytes:
@@ -112,43 +112,46 @@ def _rewrite_indices(text: bytes) -> bytes:
     return re.sub(rb"(?<![^\s])\de\+\d\d(?=[ \t]+\d)", lambda match: b"%d" % float(match[0]), text)
 
 
+def _parse_entries(
+    text: bytes, header: MatrixHeader, max_entries: int
+) -> tuple[sp.coo_matrix, int, int]:
+    """Return the matrix of ``text``, which starts with a line end, and its entries and lines."""
+    n_lines, n_fields, n_others = _scan_text(np.frombuffer(text, np.uint8))
+    # SciPy rejects a line with too few fields, so one with too many shows in the total.
+    n_entries, n_extra_fields = divmod(n_fields, header.n_line_fields)
+    if n_others and _MALFORMED.search(text):
+        raise ValueError("it has a control character.")
+    sizes = [*header.shape, *[min(n_entries, max_entries)] * (header.layout == "coordinate")]
+    # The field is always "real", as SciPy reads an integer 1e+05 as 1.
+    banner = f"%%MatrixMarket matrix {header.layout} real {header.symmetry}\n"
+    body = _rewrite_indices(text) if n_others and b"e+" in text else text
+    head = banner + " ".join(map(str, sizes))
+    chunk = scipy.io.mmread(io.BytesIO(head.encode() + body))
+    if n_extra_fields or n_entries > max_entries:
+        raise ValueError("it has more values than it declares.")
+    return sp.coo_matrix(chunk), n_entries, n_lines
+
+
 def iter_entries(path: Path) -> Iterator[sp.coo_matrix]:
     """Yield the file's entries in chunks, each as a matrix of the full shape."""
     with open_binary(path) as stream:
         header = _parse_header(path, stream)
-        is_coordinate = header.layout == "coordinate"
-        remaining = header.n_values
-        n_lines = header.n_lines
-        n_fields = 3 if is_coordinate else 1
+        remaining, n_lines = header.n_values, header.n_lines
+        chunk_bytes = _CHUNK_BYTES if header.layout == "coordinate" else -1
+        if header.layout == "array" and header.symmetry == "symmetric":
+            remaining = (remaining + header.shape[0]) // 2
         prefix = f"{path} cannot be read as a Matrix Market file:"
-        while text := stream.read(_CHUNK_BYTES if is_coordinate else -1) + stream.readline():
-            text = text if text.endswith(b"\n") else text + b"\n"
-            n_new_lines, n_all_fields, is_regular, is_integer = _scan_lines(
-                np.frombuffer(text, np.uint8), n_fields
-            )
-            n_entries = n_all_fields // n_fields
-            if not is_regular or (not is_integer and _MALFORMED.search(b" " + text)):
-                raise ValueError(f"{prefix} {_find_invalid_line(text, n_fields, n_lines + 1)}")
-            sizes = [*header.shape, *[min(n_entries, remaining)] * is_coordinate]
-            # The field is always "real", as SciPy reads an integer 1e+05 as 1.
-            head = (
-                f"%%MatrixMarket matrix {header.layout} real {header.symmetry}\n"
-                f"{' '.join(map(str, sizes))}\n"
-            )
+        while text := stream.read(chunk_bytes):
+            text = b"".join([b"\n", text, stream.readline().removesuffix(b"\n"), b"\n"])
             try:
-                chunk = scipy.io.mmread(
-                    io.BytesIO(
-                        head.encode()
-                        + (_rewrite_indices(text) if not is_integer and b"e+" in text else text)
-                    )
-                )
+                chunk, n_entries, n_new_lines = _parse_entries(text, header, remaining)
             except (ValueError, OverflowError) as error:
                 line = re.match(r"Line (\d+)(.*)", str(error))
                 detail = f"Line {int(line[1]) - 2 + n_lines}{line[2]}" if line else error
-                raise ValueError(f"{prefix} {detail}") from None
-            yield sp.coo_matrix(chunk)
-            remaining = remaining - n_entries if is_coordinate else 0
-            n_lines = n_lines + n_new_lines
+                invalid = _find_invalid_line(text, header.n_line_fields, n_lines)
+                raise ValueError(f"{prefix} {invalid or detail}") from None
+            yield chunk
+            remaining, n_lines = remaining - n_entries, n_lines + n_new_lines
         if remaining > 0:
             raise ValueError(
                 f"{prefix} Truncated file; it declares {header.shape[0]:,} x {header.shape[1]:,} "

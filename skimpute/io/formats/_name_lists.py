@@ -107,7 +107,7 @@ def _read_sidecar_table(path: Path | None) -> NameList | None:
             rows.insert(0, header)
             header = None
     frame = pd.DataFrame(rows, dtype=object).fillna("").map(str.strip)
-    numbers = [pd.RangeIndex(start, start + len(frame)).astype(str).tolist() for start in (0, 1)]
+    numbers = (list(map(str, range(start, start + len(frame)))) for start in (0, 1))
     if frame.shape[1] > 1 and frame[0].tolist() in numbers and (header is None or not header[0]):
         frame, header = frame.iloc[:, 1:], header and header[1:]
     return NameList(path, frame, header)
@@ -198,9 +198,13 @@ def get_genomes(var: pd.DataFrame) -> Array:
     """Return each feature's genome, or the empty string."""
     if "genome" in var:
         return np.asarray(var["genome"], object)
-    identifiers = pd.Series(np.asarray(var.get("gene_ids", var.index), object))
-    prefixes = identifiers.str.extract(_GENOME_PREFIX)[0].dropna().unique()
+    identifiers = pd.Series(np.asarray(var.get("gene_ids", var.index), object)).astype(str)
+    prefixes = {
+        match[1]
+        for name in identifiers
+        if "_ENS" in name and (match := re.match(_GENOME_PREFIX, name))
+    }
     genomes = np.full(len(var), "", object)
-    for prefix in prefixes:
+    for prefix in sorted(prefixes, key=len):
         genomes[identifiers.str.startswith(f"{prefix}_").to_numpy(bool)] = prefix
     return genomes

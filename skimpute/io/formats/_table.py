@@ -5,7 +5,6 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,34 +12,45 @@ import anndata
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
+from pandas.api.types import union_categoricals
 
 from skimpute.io._arguments import ReadOptions
 from skimpute.io._limits import MAX_TABLE_BYTES
-from skimpute.io._text import iter_text_lines, unescape_formula
+from skimpute.io._text import iter_text_blocks, unescape_formula
 from skimpute.io.formats._long_table import find_long_columns, pivot_long_table
 from skimpute.io.formats._orientation import detect_orientation
 from skimpute.io.formats._table_layout import Layout, find_layout, is_comment, split_fields
-from skimpute.utils import CSR, Array, to_narrowest_csr
+from skimpute.utils import CSR, map_in_threads, to_narrowest_csr
 
-_BLANK = re.compile(r'[\s,;|"]*')
+#: A line without data, and the line end before it.
+_BLANK = re.compile(r'\n(?:[^\S\n]|[,;|"])*(?=\n)')
 _OPEN_QUOTE = re.compile(r'(^|[,;|\t])"([^"]|"")*$')
 _MAX_NAME_LINES = 5
 _HEAD_LINES, _HEAD_CHARACTERS = 500, 2 * 10**6
-_CHUNK_CHARACTERS = 3 * 10**7
+_CHUNK_CHARACTERS = 15 * 10**6
 
 
 class _Lines(NamedTuple):
-    """Consecutive lines of a file; one that holds no data is replaced by the empty string."""
+    """Consecutive lines of a file, each with its end. A line break within a name is ``\\r``."""
 
     first_number: int
-    texts: list[str]
+    text: str
+
+    def iter_data(self) -> Iterator[tuple[int, str]]:
+        """Yield the number and the text of each line that is not blank."""
+        for number, match in enumerate(re.finditer("(.*)\n", self.text), self.first_number):
+            if not _BLANK.match(f"\n{match[0]}"):
+                yield number, match[1].replace("\r", "\n")
 
 
-def _parse_lines(path: Path, lines: _Lines, layout: Layout) -> tuple[pd.DataFrame, CSR]:
-    """Return the text columns and the counts of some lines."""
+def _parse_lines(path: Path, lines: _Lines, layout: Layout) -> tuple[pd.DataFrame, CSR] | None:
+    """Return the text columns and the counts of some lines, unless all are blank."""
+    text = _BLANK.sub("", f"\n{lines.text}")
+    if not (n_rows := text.count("\n") - 1):
+        return None
     try:
         frame = pd.read_csv(
-            io.BytesIO("\n".join(lines.texts).encode()),
+            io.BytesIO(text.encode()),
             sep=r"\s+" if layout.separator == " " else layout.separator,
             decimal=layout.decimal,
             header=None,
@@ -49,9 +59,7 @@ def _parse_lines(path: Path, lines: _Lines, layout: Layout) -> tuple[pd.DataFram
             skipinitialspace=layout.separator != "\t",
             low_memory=False,
         )
-        if len(frame) != len(lines.texts) - lines.texts.count("") or frame.shape[1] != len(
-            layout.names
-        ):
+        if frame.shape != (n_rows, len(layout.names)):
             raise ValueError("a quote is not closed")
         values = frame[layout.count_columns].to_numpy()
         if values.dtype.kind not in "iuf" or not (values.min() >= 0 and np.isfinite(values.max())):
@@ -62,7 +70,7 @@ def _parse_lines(path: Path, lines: _Lines, layout: Layout) -> tuple[pd.DataFram
 
 
 def _find_first_error(path: Path, lines: _Lines, layout: Layout) -> str | None:
-    for number, line in filter(itemgetter(1), enumerate(lines.texts, lines.first_number)):
+    for number, line in lines.iter_data():
         fields = split_fields(line, layout.separator)
         if len(fields) != len(layout.names):
             return (
@@ -81,82 +89,71 @@ def _find_first_error(path: Path, lines: _Lines, layout: Layout) -> str | None:
     return None
 
 
-def _clean_names(chunks: list[pd.Series]) -> Array:
+def _clean_names(chunks: list[pd.Series]) -> pd.Categorical:
     """Trim and unescape each distinct name once; a long table repeats its names."""
-    return np.concatenate(
-        [
-            np.array([unescape_formula(name.strip()) for name in chunk.cat.categories], object)[
-                chunk.cat.codes
-            ]
-            for chunk in chunks
-        ]
-    )
+    names = union_categoricals(chunks)
+    cleaned = [unescape_formula(name.replace("\r", "\n").strip()) for name in names.categories]
+    codes, categories = pd.factorize(np.array(cleaned, object))
+    return pd.Categorical.from_codes(codes[names.codes], pd.Index(categories, dtype=object))
 
 
-def _join_quoted_lines(lines: list[str]) -> None:
-    """Join, in place, the lines that a line break in a quoted name divides."""
-    odd = [index for index, line in enumerate(lines) if line.count('"') % 2]
+def _join_quoted_lines(text: str) -> str:
+    """Join the lines that a break in a quoted name divides; blank ones keep the line numbers."""
+    characters = np.frombuffer(text.encode(), np.uint8)
+    quotes, line_ends = (np.flatnonzero(characters == ord(mark)) for mark in '"\n')
+    odd = np.flatnonzero(np.diff(np.searchsorted(quotes, line_ends), prepend=0) % 2)
+    if len(odd) < 2:
+        return text
+    lines = text.split("\n")
     for first, last in zip(odd[::2], odd[1::2], strict=False):
         if last - first <= _MAX_NAME_LINES and _OPEN_QUOTE.search(lines[first]):
-            lines[first : last + 1] = ["\n".join(lines[first : last + 1]), *[""] * (last - first)]
+            lines[first : last + 1] = ["\r".join(lines[first : last + 1]), *[""] * (last - first)]
+    return "\n".join(lines)
 
 
-def _iter_chunks(all_lines: Iterable[str]) -> Iterator[_Lines]:
-    """Yield chunks of about `_CHUNK_CHARACTERS`, without blank lines."""
-    lines, number = iter(all_lines), 1
-    while texts := list(islice(lines, 3)):
-        size = sum(map(len, texts)) + len(texts)
-        while size < _CHUNK_CHARACTERS:
-            # Titles and comments are short, so the number of lines grows in steps.
-            if not (
-                more := list(
-                    islice(
-                        lines,
-                        min(8 * len(texts), len(texts) * (_CHUNK_CHARACTERS - size) // size + 1),
-                    )
-                )
-            ):
-                break
-            texts += more
-            size += sum(map(len, more)) + len(more)
-        if n_quotes := "".join(texts).count('"'):
-            texts += islice(lines, _MAX_NAME_LINES * (n_quotes % 2))
-            _join_quoted_lines(texts)
-        # A line that ends in a digit is not blank, and that test takes a tenth of the time.
-        yield _Lines(
-            number,
-            [line if line[-1:].isdigit() or not _BLANK.fullmatch(line) else "" for line in texts],
-        )
-        number += len(texts)
+def _iter_chunks(blocks: Iterable[str]) -> Iterator[_Lines]:
+    """Yield chunks of about `_CHUNK_CHARACTERS`, and of at least three lines."""
+    number = 1
+    for block in blocks:
+        block, start = _join_quoted_lines(block) if '"' in block else block, 0
+        while start < len(block):
+            stop = start
+            for min_size in (0, 0, _CHUNK_CHARACTERS):
+                stop = block.find("\n", max(stop, start + min_size)) + 1 or len(block)
+            yield _Lines(number, block[start:stop])
+            number, start = number + block.count("\n", start, stop), stop
 
 
-def _read_columns(path: Path, all_lines: Iterable[str]) -> tuple[Layout, pd.DataFrame, CSR]:
-    chunks = _iter_chunks(all_lines)
-    first = next(chunks, _Lines(1, []))
-    indices = list(islice((index for index, line in enumerate(first.texts) if line), _HEAD_LINES))
-    sizes = np.cumsum([len(first.texts[index]) for index in indices])
-    layout = find_layout(
-        path,
-        [
-            first.texts[index]
-            for index in indices[: max(int(np.searchsorted(sizes, _HEAD_CHARACTERS)) + 1, 3)]
-        ],
+def _remove_comments(lines: _Lines, header: str, separator: str) -> _Lines:
+    """Blank the comments, and the repeated headers of concatenated tables."""
+    if "#" not in lines.text and header not in lines.text:
+        return lines
+    texts = (
+        "" if line.strip() == header or ("#" in line and is_comment(line, separator)) else line
+        for line in lines.text.split("\n")
     )
-    start = indices[layout.header] + 1
-    header, parsed = first.texts[start - 1].strip(), []
-    for number, texts in chain([_Lines(start + 1, first.texts[start:])], chunks):
-        if "#" in (joined := "\n".join(texts)) or header in joined:
-            texts = [
-                ""
-                if line.strip() == header or ("#" in line and is_comment(line, layout.separator))
-                else line
-                for line in texts
-            ]
-        if any(texts):
-            parsed.append(_parse_lines(path, _Lines(number, texts), layout))
-    names = {j: _clean_names([frame[j] for frame, _ in parsed]) for j in layout.text_columns}
-    text = pd.DataFrame(names, dtype=object).set_axis([layout.names[j] for j in names], axis=1)
-    return layout, text, sp.vstack([counts for _, counts in parsed], format="csr")
+    return lines._replace(text="\n".join(texts))
+
+
+def _read_columns(path: Path, blocks: Iterable[str]) -> tuple[Layout, pd.DataFrame, CSR]:
+    chunks = _iter_chunks(blocks)
+    first, head, size = next(chunks, _Lines(1, "")), {}, 0
+    for number, line in islice(first.iter_data(), _HEAD_LINES):
+        head[number], size = line, size + len(line)
+        if size >= _HEAD_CHARACTERS and len(head) >= 3:
+            break
+    layout = find_layout(path, list(head.values()))
+    number, header = list(head.items())[layout.header]
+    header = header.strip().replace("\n", "\r")
+
+    def parse_chunk(lines: _Lines) -> tuple[pd.DataFrame, CSR] | None:
+        return _parse_lines(path, _remove_comments(lines, header, layout.separator), layout)
+
+    body = chain([_Lines(number + 1, first.text.split("\n", number)[-1])], chunks)
+    frames, counts = zip(*filter(None, map_in_threads(parse_chunk, body, None)), strict=True)
+    names = {j: _clean_names([frame[j] for frame in frames]) for j in layout.text_columns}
+    text = pd.DataFrame(names).set_axis([layout.names[j] for j in names], axis=1)
+    return layout, text, sp.vstack(counts, format="csr")
 
 
 def _build_annotations(text: pd.DataFrame) -> pd.DataFrame:
@@ -180,18 +177,19 @@ def read_table(path: Path, options: ReadOptions) -> anndata.AnnData:
     """Read a table with genes or cells in its rows, and report which it was taken to be."""
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise ValueError(f"{path} is over {MAX_TABLE_BYTES // 10**9} GB; save it as .h5ad or .mtx.")
-    return parse_table(path, iter_text_lines(path), options)
+    return parse_table(path, iter_text_blocks(path), options)
 
 
-def parse_table(path: Path, lines: Iterable[str], options: ReadOptions) -> anndata.AnnData:
-    """Parse the ``lines`` of a wide or long table; ``path`` is for messages."""
-    layout, text, X = _read_columns(path, lines)
+def parse_table(path: Path, blocks: Iterable[str], options: ReadOptions) -> anndata.AnnData:
+    """Parse a wide or long table, given as by `iter_text_blocks`; ``path`` is for messages."""
+    layout, text, X = _read_columns(path, blocks)
     if text.shape[1] == 0:
         raise ValueError(
             f"{path} has no column of row names. Add the genes or cells as the first column."
         )
     if X.shape[1] == 1 and (long_columns := find_long_columns(text)):
         return pivot_long_table(path, text, X.toarray().ravel(), *long_columns)
+    text = text.astype(object)
     rows = _build_annotations(text)
     columns = pd.DataFrame(index=[unescape_formula(layout.names[j]) for j in layout.count_columns])
     _reject_totals(path, X, rows.index, "row")

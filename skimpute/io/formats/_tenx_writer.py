@@ -1,19 +1,20 @@
 """Writing a 10x-style directory, which Seurat reads."""
 
-import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import scipy.io
-import scipy.sparse as sp
+from sklearn.utils import gen_batches
 
 from skimpute.io._arguments import ResultStream
 from skimpute.io._compression import compress_member, store_member
 from skimpute.io._features import get_feature_types
 from skimpute.io._output import TENX_FILES
-from skimpute.utils import Matrix, map_in_threads, to_csr
+from skimpute.utils import CSR, Matrix, map_in_threads, to_csr
+
+#: Entries that are formatted at once; larger buffers would be mapped anew each time.
+_FORMAT_ENTRIES = 2**19
 
 
 def write_10x_mtx(path: Path, result: ResultStream) -> None:
@@ -39,19 +40,8 @@ def write_10x_mtx(path: Path, result: ResultStream) -> None:
         return store_member(text.encode())
 
     def format_chunk(task: tuple[int, Matrix]) -> tuple[bytes, int]:
-        first_row, chunk = task
-        entries, text = to_csr(chunk, chunk.dtype).tocoo(copy=False), io.BytesIO()
-        coordinates = entries.col, entries.row + first_row
-        scipy.io.mmwrite(
-            text,
-            sp.coo_matrix((entries.data, coordinates), (len(var), len(cells))),
-            symmetry="general",
-        )
-        text.seek(0)
-        # Skip this chunk's own comments and its line of sizes.
-        while text.readline().startswith(b"%"):
-            pass
-        return compress_member(text.getbuffer()[text.tell() :]), entries.nnz
+        first_row, entries = task[0], to_csr(task[1], task[1].dtype)
+        return compress_member(_format_entries(entries, first_row)), entries.nnz
 
     with matrix.open("wb") as out:
         out.write(build_header(n_values := 0))
@@ -62,8 +52,26 @@ def write_10x_mtx(path: Path, result: ResultStream) -> None:
         out.write(build_header(n_values))
 
 
+def _format_entries(X: CSR, first_row: int) -> bytes:
+    """Return a line of gene number, cell number and shortest exact decimal for each entry."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    # Each index is formatted once, which takes a third of the time of SciPy's writer.
+    genes, cells, values = (
+        pa.array(numbers).cast(pa.string())
+        for numbers in (np.arange(X.shape[1]) + 1, np.arange(X.shape[0]) + first_row + 1, X.data)
+    )
+    rows = np.repeat(np.arange(X.shape[0], dtype=np.int32), np.diff(X.indptr))
+    lines = pc.binary_join_element_wise(genes.take(X.indices), cells.take(rows), values, " ")
+    text = pc.binary_join(pa.ListArray.from_arrays([0, X.nnz], lines), "\n")[0]
+    return b"".join([text.as_buffer(), b"\n"]) if X.nnz else b""
+
+
 def _iter_with_offsets(chunks: Iterable[Matrix]) -> Iterator[tuple[int, Matrix]]:
+    """Yield pieces of the chunks, each with the index of its first row."""
     first_row = 0
     for chunk in chunks:
-        yield first_row, chunk
+        for rows in gen_batches(chunk.shape[0], max(_FORMAT_ENTRIES // chunk.shape[1], 1)):
+            yield first_row + rows.start, chunk[rows]
         first_row += chunk.shape[0]

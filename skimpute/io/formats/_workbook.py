@@ -73,4 +73,4 @@ def read_workbook(path: Path, options: ReadOptions) -> anndata.AnnData:
         logging.getLogger("skimpute").warning(
             f"{path.name}: reading the sheet {titles[0]!r} of {list(sheets)}."
         )
-    return parse_table(path, sheets[titles[0]], options)
+    return parse_table(path, ["\n".join([*sheets[titles[0]], ""])], options)
