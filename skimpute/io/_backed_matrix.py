@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from sklearn.utils import gen_batches
 
 from skimpute.io._dask_matrix import DaskChunkedMatrix
-from skimpute.utils import CSR, Array, ChunkedMatrix, check_sparse_structure
+from skimpute.utils import CSR, Array, ChunkedMatrix, check_indptr, check_sparse_structure
 
 #: Stored values of a column-wise matrix that are held in memory at once.
 _CACHED_NNZ = 5 * 10**7
@@ -38,10 +38,20 @@ class _StoredCSRRows:
     def __init__(self, stored: Any) -> None:
         self.stored, self.shape, self.dtype = stored, stored.shape, stored.dtype
 
+    def _read_range(self, start: int, stop: int) -> CSR:
+        # anndata's slicing would scan and copy the rows again.
+        group = self.stored.group
+        indptr = group["indptr"][start : stop + 1]
+        check_indptr(indptr - indptr[0], stop - start, group["data"].shape[0] - indptr[0])
+        data, indices = (group[name][indptr[0] : indptr[-1]] for name in ("data", "indices"))
+        return sp.csr_matrix((data, indices, indptr - indptr[0]), (stop - start, self.shape[1]))
+
     def __getitem__(self, index: slice | Array) -> CSR:
-        if isinstance(index, slice) or index[-1] - index[0] >= _ROWS_PER_SEEK * len(index):
+        if isinstance(index, slice):
+            return self._read_range(index.start, index.stop)
+        if index[-1] - index[0] >= _ROWS_PER_SEEK * len(index):
             return self.stored[index]
-        check_sparse_structure(rows := self.stored[int(index[0]) : int(index[-1]) + 1])
+        check_sparse_structure(rows := self._read_range(int(index[0]), int(index[-1]) + 1))
         return rows[index - index[0]]
 
 

@@ -53,22 +53,30 @@ class MisfitRule(NamedTuple):
 
 @compile_kernel(error_model="numpy", fastmath=True)
 def _sum_modules(
-    prior: Array, counts: tuple[Array, Array, Array], shape: Array, modules: Array, n_modules: int
+    prior: Array,
+    counts: tuple[Array, Array, Array],
+    shape: Array,
+    modules: Array,
+    genes_by_module: tuple[Array, Array],
 ) -> Array:
     data, indices, indptr = counts
     out, weighted = (
-        np.zeros((2, len(prior), n_modules), np.float32),
+        np.zeros((2, len(prior), len(genes_by_module[1]) - 1), np.float32),
         np.empty(prior.shape[1], np.float32),
     )
+    order, ends = genes_by_module
     for i in range(len(prior)):
         row, observed, expected = prior[i], out[0, i], out[1, i]
         # These weights give the sums of gamma-Poisson counts the variance of Poisson counts.
         for j in range(len(row)):
             weighted[j] = row[j] * shape[j] / (shape[j] + row[j])
-        for j in range(len(row)):
-            expected[np.uint32(modules[j])] += weighted[j]
-        for entry in range(indptr[i], indptr[i + 1]):
-            j = indices[entry]
+        for module in range(len(expected)):
+            total = np.float32(0)
+            for k in range(ends[module], ends[module + 1]):
+                total += weighted[order[k]]
+            expected[module] = total
+        for entry in range(np.uint64(indptr[i]), np.uint64(indptr[i + 1])):
+            j = np.uint32(indices[entry])
             clipped = min(data[entry], SPIKE_OFFSET + SPIKE_SLOPE * row[j])
             observed[modules[j]] += clipped * shape[j] / (shape[j] + row[j])
     return out
@@ -84,8 +92,11 @@ def compute_deviances(
     """
     check_sizes(prior.shape[1], counts.shape[1], len(shape), len(modules))
     check_sizes(len(prior), counts.shape[0])
+    order = np.argsort(modules.astype(np.min_scalar_type(n_modules)), kind="stable")
+    ends = np.searchsorted(modules[order], np.arange(n_modules + 1))
+    arrays = counts.data, counts.indices, counts.indptr
     sums = _sum_modules(
-        prior, (counts.data, counts.indices, counts.indptr), shape, modules, n_modules
+        prior, arrays, shape, modules, (order.astype(np.uint32), ends.astype(np.uint64))
     )
     structured, others = np.split(sums + np.float32(1e-9), 2, axis=2)
     totals = others.sum(axis=2, keepdims=True)

@@ -1,7 +1,10 @@
 """The split of a large sample into parts, such as tissues, that are modelled separately."""
 
+from functools import cache
+from itertools import combinations
+
 import numpy as np
-from scipy.spatial.distance import pdist, squareform
+from scipy.spatial.distance import squareform
 
 from skimpute.imputers.stacking._embedding import CompressedEmbedding
 from skimpute.utils import (
@@ -83,6 +86,17 @@ def _split_clusters(X: CSR, points: Array, centroids: Array, cells_per_row: floa
     np.add.at(edges, (labels[:, None], neighbors), 0.5 / _N_CUT_NEIGHBORS)
     edges, sums = edges + edges.T, compute_group_sums(X, labels, n_clusters)
     sizes, parts = np.bincount(labels, minlength=n_clusters), np.arange(n_clusters)
+
+    # A merge changes one part, so most pairs recur.
+    @cache
+    def compute_mixture_entropy(*mixed_parts: tuple[int, ...]) -> float:
+        profiles = [sums[list(part)].sum(axis=0) + 1e-9 for part in mixed_parts]
+        mixture = sum(profile / profile.sum() for profile in profiles) / len(profiles)
+        return float(-mixture @ np.log(mixture))
+
+    def compute_divergence(*pair: tuple[int, ...]) -> float:
+        return compute_mixture_entropy(*pair) - sum(map(compute_mixture_entropy, pair)) / 2
+
     while parts.any():
         members = encode_one_hot(parts, parts.max() + 1).T
         part_sizes = members @ sizes
@@ -90,7 +104,8 @@ def _split_clusters(X: CSR, points: Array, centroids: Array, cells_per_row: floa
         np.fill_diagonal(cut, 0)
         first, second = np.unravel_index(cut.argmax(), cut.shape)
         if cut[first, second] <= _MAX_CUT_FRACTION:
-            divergences = squareform(pdist(members @ sums + 1e-9, "jensenshannon")) ** 2
+            pairs = combinations((tuple(np.flatnonzero(row)) for row in members), 2)
+            divergences = squareform([compute_divergence(*pair) for pair in pairs])
             np.fill_diagonal(divergences, np.inf)
             n_cells = part_sizes * cells_per_row
             divergences[np.minimum.outer(n_cells, n_cells) < _SMALL_PART_CELLS] /= 2
