@@ -106,7 +106,7 @@ class _Evaluation(NamedTuple):
             row["dropout_f1"] = metrics.dropout_f1(self.truth, self.X, imputed)
             row["rmse"] = metrics.rmse(self.truth, imputed)
         counts = check_counts(self.X)
-        stored = imputed.nnz if sp.issparse(imputed) else np.count_nonzero(imputed != 0)
+        stored = np.count_nonzero(imputed != 0) if isinstance(imputed, np.ndarray) else imputed.nnz
         filled = stored - np.count_nonzero(take_entries(imputed, counts))
         row["zeros_filled"] = float(safe_divide(float(filled), np.prod(counts.shape) - counts.nnz))
         row["total_ratio"] = float(

@@ -152,7 +152,7 @@ class RowProduct:
 
     def __init__(self, terms: Sequence[RowTerm], row_scales: Array | None = None) -> None:
         n_rows, n_columns = len(terms[0].weights), terms[0].table.shape[1]
-        tables = tuple(np.require(term.table, np.float32, "CW") for term in terms)
+        tables = tuple(np.require(term.table, np.float32, ["C", "W"]) for term in terms)
         self._tables = tables + tables[:1] * (-len(tables) % _TABLE_MULTIPLE)
         self._layout = _Layout(
             np.array([_get_operation(term) for term in terms]),

@@ -62,7 +62,8 @@ class _RowModel(models.PrimitiveModel):
         super().__init__(manager, row, ir.VectorType(ir.FloatType(), row.size))
 
 
-def _get_pointer(context: Any, builder: Any, matrix: Any, index: Any, row: _Row) -> Any:
+def _get_pointer(context: Any, builder: Any, arguments: Any, row: _Row) -> Any:
+    matrix, index = arguments[:2]
     data = context.make_array(_MATRIX)(context, builder, matrix).data
     start = builder.gep(data, [builder.mul(index, index.type(row.size))])
     return builder.bitcast(start, context.get_value_type(row).as_pointer())
@@ -78,7 +79,7 @@ def load_row(_: Any, matrix: Any, index: Any, width: Any) -> Any:
     row = _Row(_VECTOR_SIZE * len(width))
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.load(_get_pointer(context, builder, *arguments[:2], row), align=4)
+        return builder.load(_get_pointer(context, builder, arguments, row), align=4)
 
     return row(_MATRIX, types.intp, width), generate
 
@@ -88,7 +89,7 @@ def store_row(_: Any, matrix: Any, index: Any, row: Any) -> Any:
     """``matrix[index] = row``."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        builder.store(arguments[2], _get_pointer(context, builder, *arguments[:2], row), align=4)
+        builder.store(arguments[2], _get_pointer(context, builder, arguments, row), align=4)
         return context.get_dummy_value()
 
     return types.void(_MATRIX, types.intp, row), generate
@@ -155,7 +156,7 @@ def dot_rows(_: Any, first: Any, second: Any) -> Any:
     """``first @ second``."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        sums = None
+        sums: Any = None
         for start in range(0, first.size, _VECTOR_SIZE // 2):
             lanes = list(range(start, start + _VECTOR_SIZE // 2))
             product = builder.fmul(

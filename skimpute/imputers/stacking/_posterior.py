@@ -76,9 +76,9 @@ def _sum_modules(
                 total += weighted[order[k]]
             expected[module] = total
         for entry in range(np.uint64(indptr[i]), np.uint64(indptr[i + 1])):
-            j = np.uint32(indices[entry])
-            clipped = min(data[entry], SPIKE_OFFSET + SPIKE_SLOPE * row[j])
-            observed[modules[j]] += clipped * shape[j] / (shape[j] + row[j])
+            gene = np.uint32(indices[entry])
+            clipped = min(data[entry], SPIKE_OFFSET + SPIKE_SLOPE * row[gene])
+            observed[modules[gene]] += clipped * shape[gene] / (shape[gene] + row[gene])
     return out
 
 

@@ -104,7 +104,7 @@ def _split_clusters(X: CSR, points: Array, centroids: Array, cells_per_row: floa
         np.fill_diagonal(cut, 0)
         first, second = np.unravel_index(cut.argmax(), cut.shape)
         if cut[first, second] <= _MAX_CUT_FRACTION:
-            pairs = combinations((tuple(np.flatnonzero(row)) for row in members), 2)
+            pairs = combinations((tuple(np.flatnonzero(row).tolist()) for row in members), 2)
             divergences = squareform([compute_divergence(*pair) for pair in pairs])
             np.fill_diagonal(divergences, np.inf)
             n_cells = part_sizes * cells_per_row

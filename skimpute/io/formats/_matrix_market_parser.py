@@ -86,13 +86,13 @@ def read_header(path: Path) -> MatrixHeader:
 @compile_kernel()
 def _scan_text(characters: Array) -> tuple[int, int, int]:
     """Count the lines, the fields, and the characters other than digits, spaces and line ends."""
-    n_lines = n_fields = n_others = np.uint32(0)
+    n_lines = n_fields = n_others = 0
     for i in range(np.uint64(1), np.uint64(len(characters))):
         character, previous = characters[i], characters[i - np.uint64(1)]
         is_plain = ((character >= 48) & (character <= 57)) | (character == 32) | (character == 10)
-        n_lines += np.uint32(character == 10)
-        n_fields += np.uint32((character > 32) & (previous <= 32))
-        n_others += np.uint32(not is_plain)
+        n_lines += character == 10
+        n_fields += (character > 32) & (previous <= 32)
+        n_others += not is_plain
     return n_lines, n_fields, n_others
 
 
