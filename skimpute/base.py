@@ -9,6 +9,7 @@ Rules for all roles:
 - A ``random_state`` parameter that is ``None`` receives a seed from the imputer.
 - The result for a row depends only on that row and on the fitted state. Rows arrive in chunks of
   any size, from several threads at once.
+- Components may be fitted at the same time, in different threads.
 - The input must not be modified.
 """
 

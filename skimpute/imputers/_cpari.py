@@ -151,7 +151,7 @@ class CPARIImputer(BaseImputer):
     random_state : int, RandomState or None, default=None
         Also seeds each component that has no seed of its own.
     n_jobs : int or None, default=None
-        Threads for `transform`. ``None`` takes as many as BLAS may use, up to 8.
+        Threads. ``None`` takes as many as BLAS may use, up to 8.
     verbose : bool, default=False
         Show progress on standard error.
     memory : str, path or joblib.Memory, default=None

@@ -31,7 +31,9 @@ class BlasLimiter:
         self._per_thread = [
             library
             for library in libraries
-            if library.info(debugging_info=True)["thread_limit_scope"] == "current_thread"
+            # The probe changes the limit for a moment, and pthreads are known to be process-wide.
+            if getattr(library, "threading_layer", None) != "pthreads"
+            and library.info(debugging_info=True)["thread_limit_scope"] == "current_thread"
         ]
         self._shared = [library for library in libraries if library not in self._per_thread]
         self._lock = threading.Lock()

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import partial
@@ -32,13 +32,17 @@ class _Scheduler:
     def __init__(self, thread_count: int) -> None:
         self.thread_count = thread_count
         self._queue: dict[Future[Any], Callable[[], Any]] = {}
-        self._changed = threading.Condition()
+        self._changed, self._is_closed = threading.Condition(), False
         self._workers = ThreadPoolExecutor(max(thread_count - 1, 1), "skimpute")
 
     def __enter__(self) -> "_Scheduler":
         return self
 
     def __exit__(self, *_: object) -> None:
+        # After Ctrl-C, this ends the tasks that await others.
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
         self._workers.shutdown(cancel_futures=True)
 
     def submit(self, function: Callable[[], T]) -> Future[T]:
@@ -49,7 +53,8 @@ class _Scheduler:
         with self._changed:
             self._queue[future] = partial(context.run, function)
             self._changed.notify_all()
-        self._workers.submit(self._run, future)
+        # Given the future, the executor would keep its result alive while the workers are busy.
+        self._workers.submit(self._run_oldest)
         return future
 
     def cancel(self, futures: Iterable[Future[Any]]) -> None:
@@ -58,11 +63,14 @@ class _Scheduler:
             for future in futures:
                 self._queue.pop(future, None)
 
-    def _run(self, future: Future[Any]) -> None:
+    def _run_oldest(self) -> None:
         with self._changed:
-            function = self._queue.pop(future, None)
-        if function is None:
-            return
+            if not self._queue:
+                return
+            function = self._queue.pop(future := next(iter(self._queue)))
+        self._run(future, function)
+
+    def _run(self, future: Future[Any], function: Callable[[], Any]) -> None:
         try:
             with limit_blas_threads():
                 future.set_result(function())
@@ -76,13 +84,18 @@ class _Scheduler:
 
     def wait_for_first(self, futures: deque[Future[T]]) -> T:
         """Remove the first of ``futures`` and return its result, running queued tasks meanwhile."""
-        while not futures[0].done():
+        while True:
             with self._changed:
-                self._changed.wait_for(lambda: futures[0].done() or self._queue)
+                self._changed.wait_for(lambda: futures[0].done() or self._queue or self._is_closed)
+                if self._is_closed:
+                    raise CancelledError
+                if futures[0].done():
+                    break
                 # The newest task is the most deeply nested, and so the shortest.
                 own = (future for future in futures if future in self._queue)
-                task = next(own, None) or next(reversed(self._queue), futures[0])
-            self._run(task)
+                task = next(own, None) or next(reversed(self._queue))
+                function = self._queue.pop(task)
+            self._run(task, function)
         return futures.popleft().result()
 
 

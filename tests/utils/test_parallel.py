@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -97,3 +98,40 @@ def test_items_are_read_only_as_results_are_consumed():
     items = iter(range(100))
     assert next(map_in_threads(abs, items, 2)) == 0
     assert next(items) == 4
+
+
+def test_results_are_released_while_the_worker_is_busy():
+    class Result:
+        pass
+
+    is_started, is_finished = threading.Event(), threading.Event()
+
+    def occupy_thread():
+        is_started.set()
+        is_finished.wait(30)
+
+    def count_retained_results():
+        is_started.wait(30)
+        references = list(map(weakref.ref, compute_in_threads(lambda _: Result(), range(5))))
+        retained_count = sum(reference() is not None for reference in references)
+        is_finished.set()
+        return retained_count
+
+    with use_threads(2):
+        assert run_concurrently(occupy_thread, count_retained_results)[1] == 0
+
+
+def test_interrupt_stops_a_long_task_in_another_thread():
+    main_thread, is_started, steps = threading.get_ident(), threading.Event(), []
+
+    def run_task():
+        if threading.get_ident() == main_thread:
+            is_started.wait(30)
+            raise KeyboardInterrupt
+        is_started.set()
+        compute_in_threads(lambda step: steps.append(time.sleep(0.01)), range(1000))
+
+    with pytest.raises(KeyboardInterrupt), use_threads(2):
+        run_concurrently(run_task, run_task)
+    assert is_started.is_set()
+    assert len(steps) < 1000

@@ -32,6 +32,7 @@ from skimpute.utils import (
     draw_seed,
     find_pools,
     get_width,
+    hash_rows,
     load_row,
     make_rng,
     pad_rows,
@@ -153,7 +154,7 @@ class PoissonLowRank(TableCandidate):
                 self.n_components,
                 self.n_rounds,
                 cells.points.tobytes(),
-                cells.totals.tobytes(),
+                hash_rows(cells.counts).tobytes(),
             ),
             partial(self._factorize, cells, weight),
         )
