@@ -1,11 +1,13 @@
 """The stacking denoiser."""
 
+import math
+
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
 from scipy.optimize import minimize
-from scipy.stats import poisson
+from scipy.stats import gamma, poisson
 from sklearn.preprocessing import FunctionTransformer
 
 from skimpute import BlockAutoencoder, StackingDenoiser
@@ -14,6 +16,7 @@ from skimpute.components.candidates import PoissonLowRank
 from skimpute.datasets import make_counts
 from skimpute.imputers.stacking._dispersion import SHAPES, compute_log_likelihood
 from skimpute.imputers.stacking._mixing import fit_weights
+from skimpute.imputers.stacking._posterior import _compute_probability
 from skimpute.metrics import cell_correlation, false_pairs, kmeans_ari, molecule_gain
 from skimpute.model_selection import split_molecules
 from skimpute.utils import to_csr
@@ -190,6 +193,16 @@ def test_mixing_weights_maximise_the_poisson_likelihood():
         lambda w: -poisson.logpmf(counts, w @ rates).sum(), [0.3] * 3, bounds=[(1e-3, 2)] * 3
     )
     np.testing.assert_allclose(actual[:, 0], best.x, atol=2e-3)
+
+
+@pytest.mark.parametrize("count", [2, 7, 16, 17, 400, 1.6, 30.5])
+@pytest.mark.parametrize(("mean", "shape"), [(0.01, 0.1), (3.0, 32.0), (150.0, 2.0)])
+def test_outlier_probability_is_the_gamma_poisson_integral(count, mean, shape):
+    rates = np.geomspace(1e-9, 1e4, 200_001)
+    log_poisson = count * np.log(rates) - rates - math.lgamma(count + 1)
+    densities = np.exp(log_poisson + gamma.logpdf(rates, shape, scale=mean / shape))
+    actual = _compute_probability(float(count), mean, shape)
+    assert actual == pytest.approx(np.trapezoid(densities, rates), rel=1e-5, abs=1e-300)
 
 
 def test_likelihood_after_the_gamma_update():

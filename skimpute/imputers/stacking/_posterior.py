@@ -18,6 +18,8 @@ from skimpute.utils import (
     to_dense,
 )
 
+_MAX_RECURRENCE_STEPS = 16
+
 
 @register_state(
     "gene_parameters",
@@ -107,6 +109,22 @@ def compute_deviances(
 
 
 @compile_kernel(error_model="numpy")
+def _compute_probability(x: float, mean: float, shape: float) -> float:
+    """Return the negative binomial probability of ``x``, which may be fractional."""
+    # The recurrence in x is faster than the gamma functions, which x = 0 does not need.
+    ratio, factor = mean / (mean + shape), 1.0
+    for _ in range(min(int(x), _MAX_RECURRENCE_STEPS)):
+        factor *= ratio * (shape + x - 1) / x
+        x -= 1
+    log_probability = -shape * math.log1p(mean / shape)
+    if x > 0:
+        log_probability += (
+            math.lgamma(x + shape) - math.lgamma(shape) - math.lgamma(x + 1) + x * math.log(ratio)
+        )
+    return factor * math.exp(log_probability)
+
+
+@compile_kernel(error_model="numpy")
 def _weigh_outliers(
     row: Array,
     data: Array,
@@ -127,18 +145,14 @@ def _weigh_outliers(
             float(parameters.shape[indices[entry]]),
         )
         if x > 1 + 2 * m and x > 1.5:
-            log_probability = (
-                math.lgamma(x + a)
-                - math.lgamma(a)
-                - math.lgamma(x + 1)
-                - a * np.log1p(m / a)
-                - x * np.log1p(a / m)
-            )
-            genes[size], ratios[size] = indices[entry], np.exp(log_probability) * x * (x + 1)
+            genes[size], ratios[size] = indices[entry], _compute_probability(x, m, a) * x * (x + 1)
             size += 1
     rate = 1 / (len(data) + 1)
     for _ in range(5):
-        rate = (np.sum(rate / (rate + ratios[:size])) + outlier_prior) / (len(data) + 1)
+        n_outliers = outlier_prior
+        for k in range(size):
+            n_outliers += rate / (rate + ratios[k])
+        rate = n_outliers / (len(data) + 1)
     for k in range(size):
         probability = rate / (rate + ratios[k])
         # A gene without structure stays an affine function of its ordinary counts.
