@@ -137,26 +137,29 @@ def run_real():
 
 
 def _time_thread_counts(method):
-    """Return the fastest run with one thread and with two, which alternate."""
+    """Return the seconds of pairs of consecutive runs, with one thread and with two."""
     from skimpute.imputers import METHODS
 
     X = resample_cells(10_000)
     measure(METHODS[method](max_cells=200).fit_transform, X[:400])
     runs = [METHODS[method](random_state=0, n_jobs=n_jobs).fit_transform for n_jobs in (1, 2)]
-    return np.min([[measure(run, X)[0] for run in runs] for _ in range(N_RUNS)], axis=0)
+    return np.array([[measure(run, X)[0] for run in runs] for _ in range(N_RUNS)])
 
 
 def run_cores():
     rows = []
     for method in METHODS:
-        one, two = run_in_subprocess(_time_thread_counts, method)
+        one, two = run_in_subprocess(_time_thread_counts, method).T
+        # The fastest runs can fall in periods of unequal load, and then give a ratio above 2.
+        speedup = np.median(one / two)
         rows.append(
             {
                 "Method": method,
-                "n_jobs=1": one,
-                "n_jobs=2": two,
-                "Speedup": one / two,
-                "Serial fraction": 2 * two / one - 1,
+                "n_jobs=1": np.median(one),
+                "n_jobs=2": np.median(two),
+                "Speedup": speedup,
+                "Range": f"{min(one / two):.2f} to {max(one / two):.2f}",
+                "Serial fraction": 2 / speedup - 1,
             }
         )
     print_table("10,000 resampled cells, in seconds", rows)
