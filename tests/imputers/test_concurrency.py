@@ -58,8 +58,9 @@ def test_blas_threads_are_restored_while_a_traceback_lives():
 @pytest.mark.parametrize("method", METHODS)
 def test_threaded_transform_restores_the_blas_threads(method):
     X = make_small_counts(3000, 50)[0]
-    before = threadpool_info()
-    estimator = METHODS[method](max_cells=200, n_jobs=3, random_state=0).fit(X)
-    for _ in range(3):
-        estimator.transform(X)
-    assert [info for info in before if info not in threadpool_info()] == []
+    with threadpool_limits(2, "blas"):
+        estimator = METHODS[method](max_cells=200, n_jobs=3, random_state=0).fit(X)
+        for _ in range(3):
+            estimator.transform(X)
+        limits = {info["num_threads"] for info in threadpool_info() if info["user_api"] == "blas"}
+    assert limits == {2}
