@@ -7,8 +7,8 @@ import numpy as np
 from benchmarks import peers
 from benchmarks.common import SEEDS, load_dataset, print_table, run_parts
 from skimpute import StackingDenoiser, metrics
+from skimpute.adapters._methods import METHODS
 from skimpute.datasets import make_counts
-from skimpute.imputers import METHODS
 from skimpute.model_selection import PooledBaseline, split_molecules
 from tests.helpers import compute_log_fold_change, make_rare_population
 from tests.measures import UMI_SETS

@@ -19,9 +19,9 @@ from benchmarks.common import (
     run_parts,
 )
 from skimpute import StackingDenoiser, impute
+from skimpute.adapters._methods import METHODS
 from skimpute.analysis import find_differential_genes
 from skimpute.datasets import make_counts
-from skimpute.imputers import METHODS
 from skimpute.metrics import (
     append_null_genes,
     kmeans_ari,

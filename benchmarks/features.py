@@ -16,8 +16,8 @@ import skimpute
 from benchmarks.common import get_data_path, print_table, run_parts
 from benchmarks.measure import measure, run_in_subprocess, time_command
 from benchmarks.resampling import resample_cells
+from skimpute.adapters._methods import METHODS
 from skimpute.cli import main
-from skimpute.imputers import METHODS
 from tests.helpers import TRANSFORMS
 
 #: A workbook takes about a second per 100,000 entries, so it gets fewer cells.

@@ -11,8 +11,8 @@ from sklearn.frozen import FrozenEstimator
 
 from benchmarks.common import SEEDS, get_data_path, print_table, run_parts
 from skimpute import StackingDenoiser, fit, impute
+from skimpute.adapters._methods import METHODS
 from skimpute.datasets import make_counts
-from skimpute.imputers import METHODS
 from skimpute.metrics import append_null_genes, molecule_gain, null_gene_rate
 from skimpute.model_selection import split_molecules
 

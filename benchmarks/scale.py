@@ -17,9 +17,9 @@ from benchmarks.common import SEEDS, print_table, run_parts
 from benchmarks.measure import measure, run_in_subprocess
 from benchmarks.simulation import N_TYPES, AtlasSimulator
 from skimpute import metrics
+from skimpute.adapters._methods import METHODS
 from skimpute.cli import main
 from skimpute.datasets import make_counts
-from skimpute.imputers import METHODS
 from tests.helpers import compute_log_fold_change
 
 RUNS = {

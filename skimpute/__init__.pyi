@@ -9,7 +9,8 @@ from .components import (
     UMAPPartitioner,
     ZINBDropoutDetector,
 )
-from .imputers import CPARIImputer, NoGainWarning, NothingFilledWarning, StackingDenoiser, TsImputer
+from .denoiser import NoGainWarning, StackingDenoiser
+from .imputers import CPARIImputer, NothingFilledWarning, TsImputer
 from .io import load_model, read, save_model
 from .preprocessing import LogNormalizer
 

@@ -17,8 +17,9 @@ from abc import ABCMeta, abstractmethod
 from typing import Self
 
 from sklearn.base import BaseEstimator, ClusterMixin, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils import Tags
 
-from skimpute.utils import Array, CellFeatures, CountsInputMixin, CountTags, Matrix
+from skimpute.utils import Array, CellFeatures, CountsInputMixin, Matrix
 
 __all__ = [
     "BaseCandidate",
@@ -68,6 +69,7 @@ class BasePartitioner(ClusterMixin, BaseComponent):
     """
 
     labels_: Array
+    takes_counts = True
 
     @abstractmethod
     def fit(self, X: Matrix, y: None = None) -> Self:
@@ -76,11 +78,6 @@ class BasePartitioner(ClusterMixin, BaseComponent):
     @abstractmethod
     def predict(self, X: Matrix) -> Array:
         """Return the integer label of each row of the counts ``X``."""
-
-    def __sklearn_tags__(self) -> CountTags:
-        tags = super().__sklearn_tags__()
-        tags.takes_counts = True
-        return tags
 
 
 class BaseDetector(OneToOneFeatureMixin, TransformerMixin, BaseComponent):
@@ -116,7 +113,7 @@ class BaseDetector(OneToOneFeatureMixin, TransformerMixin, BaseComponent):
     def transform(self, X: Matrix) -> Array:
         """Return the boolean dropout mask of the counts ``X``."""
 
-    def __sklearn_tags__(self) -> CountTags:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = []
         return tags
@@ -155,7 +152,7 @@ class BaseSmoother(OneToOneFeatureMixin, TransformerMixin, BaseComponent):
     def transform(self, X: Matrix) -> Array:
         """Return the reconstruction of the log-normalised values ``X``."""
 
-    def __sklearn_tags__(self) -> CountTags:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
@@ -194,6 +191,10 @@ class BaseCandidate(CountsInputMixin, BaseEstimator, metaclass=ABCMeta):
 
     n_neighbors = 0
 
+    def count_cell_neighbors(self) -> int:
+        """Return the number of columns of ``cells.neighbors`` that the candidate reads."""
+        return self.n_neighbors
+
     @abstractmethod
     def learn(self, cells: CellFeatures, weight: Array, columns: Array) -> Self:
         """Fit to weighted training cells, for the genes in ``columns``."""
@@ -201,8 +202,3 @@ class BaseCandidate(CountsInputMixin, BaseEstimator, metaclass=ABCMeta):
     @abstractmethod
     def shares(self, cells: CellFeatures) -> Array:
         """Return the estimated fractions, of shape (n_cells, len(columns))."""
-
-    def __sklearn_tags__(self) -> CountTags:
-        tags = super().__sklearn_tags__()
-        tags.n_cell_neighbors = self.n_neighbors
-        return tags

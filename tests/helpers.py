@@ -26,7 +26,8 @@ def get_reference_path(*parts):
     """Return a path in the reference data, or skip the test."""
     path = DATA.joinpath(*parts)
     if not path.exists():
-        pytest.skip(f"SKIMPUTE_DATA does not point at a directory with {'/'.join(parts)}")
+        report = pytest.fail if os.environ.get("SKIMPUTE_REQUIRE_DATA") else pytest.skip
+        report(f"SKIMPUTE_DATA does not point at a directory with {'/'.join(parts)}")
     return path
 
 
@@ -139,7 +140,7 @@ TRANSFORMS = {
 
 
 def make_continuous_counts(seed=0):
-    """Counts on which each of the denoiser's seven candidates gets weight."""
+    """Counts on which each of the denoiser's five candidates gets weight."""
     rng = np.random.default_rng(seed)
     return sp.csr_matrix(
         rng.poisson(2 * np.exp(rng.normal(size=(600, 3)) @ rng.normal(0, 0.4, (3, 200))))

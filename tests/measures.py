@@ -1,6 +1,8 @@
 """Measures and data sets that tests and benchmarks share."""
 
+import anndata
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 from scipy.stats import nbinom, spearmanr
 from sklearn.metrics import matthews_corrcoef
@@ -12,7 +14,7 @@ from skimpute.metrics import molecule_gain
 from skimpute.model_selection import PooledBaseline, split_molecules
 from skimpute.preprocessing import compute_log_pca
 from skimpute.utils import check_imputed
-from tests.helpers import load_reference_dataset, to_array
+from tests.helpers import get_reference_path, load_reference_dataset, to_array
 
 UMI_SETS = ["pbmc3k", "worm_neuron", "mouse_bladder_2100", "kang_ifnb", "pbmc4k_top2000"]
 ATLAS_SETS = [*UMI_SETS[:4], "cite_pbmc", "pbmc1k_v3"]
@@ -168,3 +170,42 @@ def compute_call_agreement(adata, calls):
                 matthews_corrcoef(mixture.predict(values) == mixture.means_.argmax(), is_called)
             )
     return np.mean(scores)
+
+
+TRUTH_SETS = ["rna_mixtures_celseq2", "cell_lines_bulk"]
+
+
+def split_deep_counts(name, seed):
+    """Return a deep set thinned to a median total of 2,500, the other molecules, and the set."""
+    adata = anndata.read_h5ad(get_reference_path("data", f"{name}.h5ad"))
+    share = 1 - 2500 / np.median(np.asarray(adata.X.sum(axis=1)))
+    shallow, deep = split_molecules(adata.X, share, random_state=seed)
+    genes = shallow.getnnz(axis=0) >= 10
+    return shallow[:, genes], deep[:, genes], adata[:, genes]
+
+
+def _compute_mean_correlation(first, second, axis):
+    first, second = (values - values.mean(axis=axis, keepdims=True) for values in (first, second))
+    norms = np.sqrt((first**2).sum(axis=axis) * (second**2).sum(axis=axis))
+    return float(np.mean((first * second).sum(axis=axis) / np.maximum(norms, 1e-12)))
+
+
+def compute_truth_measures(shallow, deep, adata, imputed):
+    """Return the agreement of ``imputed`` with the ``deep`` counts, and with any bulk RNA-seq."""
+    labels = adata.obs["label"].to_numpy(str)
+    logs = [np.log1p(1e4 * compute_fractions(X, slice(None))) for X in (imputed, deep)]
+    genes = to_array(deep).mean(axis=0) >= 2
+    frames = [pd.DataFrame(values[:, genes]) for values in logs]
+    within = [(frame - frame.groupby(labels).transform("mean")).to_numpy() for frame in frames]
+    measures = {
+        "Molecule gain": molecule_gain(shallow, deep, imputed),
+        "Gene correlation": _compute_mean_correlation(*(f.to_numpy() for f in frames), axis=0),
+        "Within types": _compute_mean_correlation(*within, axis=0),
+    }
+    if "bulk" in adata.varm:
+        bulk = adata.varm["bulk"]
+        is_matched = bulk.notna().all(axis=1).to_numpy()
+        lines = np.log1p(1e4 * bulk[is_matched] / bulk[is_matched].sum())[labels].to_numpy().T
+        contrasts = (values - values.mean(axis=0) for values in (logs[0][:, is_matched], lines))
+        measures["Bulk contrast"] = _compute_mean_correlation(*contrasts, axis=1)
+    return measures

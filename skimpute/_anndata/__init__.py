@@ -8,6 +8,6 @@ from skimpute._anndata._dask_client import connect_to_cluster, open_lazy
 from skimpute._anndata._estimator import resolve_estimator
 from skimpute._anndata._fit import fit, fit_reference
 from skimpute._anndata._impute import impute
-from skimpute._anndata._plan import Plan, plan_fit, plan_reference
+from skimpute._anndata._plan import ImputationPlan, plan_fit, plan_reference
 from skimpute._anndata._source import AnnDataSource, check_anndata
 from skimpute._anndata._streaming import check_output_capacity, check_result_size, write_result

@@ -11,23 +11,17 @@ import pandas as pd
 
 import skimpute
 from skimpute._anndata._chunk_functions import ChunkSummary
-from skimpute._anndata._plan import Plan
+from skimpute._anndata._plan import ImputationPlan
 from skimpute._anndata._source import AnnDataSource
-from skimpute.imputers import (
-    EMBEDDING,
-    GROUP,
-    MAIN_LAYER,
-    OUTLIER,
-    REFERENCE_WEIGHT,
-    FittedModel,
-)
+from skimpute.adapters import OUTLIER, REFERENCE_WEIGHT
+from skimpute.core import EMBEDDING, GROUP, MAIN_LAYER, FittedModel
 from skimpute.io import get_column_names, list_result_fields
 from skimpute.utils import Array, scatter_rows
 
 
 def check_result_fields(
     source: AnnDataSource,
-    plan: Plan,
+    plan: ImputationPlan,
     layer_names: Mapping[str, str],
     replace: Literal["none", "results", "all"],
 ) -> None:
@@ -61,7 +55,7 @@ def check_result_fields(
 
 def build_annotations(
     source: AnnDataSource,
-    plan: Plan,
+    plan: ImputationPlan,
     model: FittedModel,
     layer_names: Mapping[str, str],
     summaries: Sequence[ChunkSummary],
@@ -80,12 +74,18 @@ def build_annotations(
         **plan.estimator.describe_parameters(),
         "version": skimpute.__version__,
         **source.describe(),
-        **model.describe_fit(),
     }
+    diagnostics = model.diagnostics._asdict()
+    qvalues, group_names = diagnostics.pop("gene_qvalues"), diagnostics.pop("group_names")
+    for name, value in diagnostics.items():
+        if value is not None:
+            record[name] = np.array([value]) if name.startswith("gain") else value
     if (columns := plan.get_columns(source)) is not None:
         record["genes"] = get_column_names(source.adata, columns).to_numpy()
     annotations = {
-        f"obs/{key}_group": pd.Categorical.from_codes(codes, list(map(model.format_label, used))),
+        f"obs/{key}_group": pd.Categorical.from_codes(
+            codes, [group_names[label] if group_names else str(label) for label in used]
+        ),
         f"var/{key}": np.isin(np.arange(len(source.var)), source.gene_indices[model.genes]),
         **{
             f"obsm/X_{key}" if name == EMBEDDING else f"obs/{key}_{name}": values
@@ -102,9 +102,9 @@ def build_annotations(
             f"The reference is of no use for {n_outliers:,} of {len(labels):,} cells, which "
             f"{outcome}."
         )
-    for suffix, values in model.annotate_genes().items():
-        annotations[f"var/{key}_{suffix}"] = np.full(len(source.var), np.nan)
-        annotations[f"var/{key}_{suffix}"][source.gene_indices] = values
+    if qvalues is not None:
+        annotations[f"var/{key}_qvalue"] = np.full(len(source.var), np.nan)
+        annotations[f"var/{key}_qvalue"][source.gene_indices] = qvalues
     written = [*annotations, *(f"{plan.slot}/{name}" for name in layer_names.values())]
     obsolete = list_result_fields(source.adata, key) - {
         *written,

@@ -6,7 +6,8 @@ import numpy as np
 from sklearn.base import clone
 
 from skimpute._anndata._source import AnnDataSource
-from skimpute.imputers import DEFAULT_METHODS, MAIN_LAYER, METHODS, FittedModel
+from skimpute.adapters import DEFAULT_METHODS, METHODS
+from skimpute.core import MAIN_LAYER, FittedModel
 from skimpute.metrics import MAX_PAIR_LEAK, find_control_groups, format_leaks, list_off_pairs
 from skimpute.utils import Estimator, make_rng, sample_indices
 

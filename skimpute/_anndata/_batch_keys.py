@@ -3,12 +3,13 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
+from operator import call
 
 import numpy as np
 import pandas as pd
 from sklearn.metrics import cohen_kappa_score
 
-from skimpute.imputers import MAX_FLOAT_CATEGORIES, encode_batches, is_numeric_column
+from skimpute.batches import MAX_FLOAT_CATEGORIES, encode_batches, is_numeric_column
 from skimpute.io import get_barcode_batches
 from skimpute.preprocessing import compute_log_pca, log_normalize, rank_by_vst
 from skimpute.utils import (
@@ -20,7 +21,7 @@ from skimpute.utils import (
     find_nearest_neighbors,
     get_column,
     hash_rows,
-    run_concurrently,
+    map_in_threads,
     use_threads,
 )
 
@@ -285,7 +286,7 @@ def _find_voters(X: CSR) -> list[Array]:
         return PCAProjection(logs, 30, 0, genes=genes, standardize=True).transform(logs)
 
     # Users cluster scaled or unscaled logs, and a quality flag follows the depth.
-    embeddings = run_concurrently(compute_scaled_pca, lambda: compute_log_pca(X))
+    embeddings = list(map_in_threads(call, [compute_scaled_pca, lambda: compute_log_pca(X)]))
     depth = np.log1p(np.column_stack([compute_row_totals(X), np.diff(X.indptr)]))
     spaces = [*embeddings, depth, *(points[:, :_N_LEADING_COMPONENTS] for points in embeddings)]
     keys = hash_rows(X)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skimpute._anndata._plan import LayerFormat, Plan
+from skimpute._anndata._plan import ImputationPlan, LayerFormat
 from skimpute._anndata._source import AnnDataSource
-from skimpute.imputers import GROUP, MAIN_LAYER, ChunkResult, FittedModel, compute_default_layer
+from skimpute.core import GROUP, MAIN_LAYER, ChunkResult, FittedModel, compute_default_layer
 from skimpute.utils import (
     CSR,
     Array,
@@ -19,7 +19,6 @@ from skimpute.utils import (
     overwrite_entries,
     scatter_rows,
     take_columns,
-    to_dense,
 )
 
 
@@ -36,7 +35,9 @@ class ChunkSummary(NamedTuple):
 ChunkFunction = Callable[[CSR, slice], tuple[dict[str, Matrix], ChunkSummary]]
 
 
-def get_layer_names(plan: Plan, key: str, extra_layers: str | Sequence[str]) -> dict[str, str]:
+def get_layer_names(
+    plan: ImputationPlan, key: str, extra_layers: str | Sequence[str]
+) -> dict[str, str]:
     """Validate ``extra_layers``, and return the stored name of the main layer and of each."""
     names = [extra_layers] if isinstance(extra_layers, str) else extra_layers
     available = plan.outputs.extra_layers
@@ -59,7 +60,7 @@ def _expand_annotations(
 
 
 def build_transform_function(
-    plan: Plan,
+    plan: ImputationPlan,
     model: FittedModel,
     source: AnnDataSource,
     layer_names: Mapping[str, str],
@@ -70,7 +71,7 @@ def build_transform_function(
     ``layer_names`` is the result of `get_layer_names`.
     """
     genes, cell_mask, batch = source.gene_indices, source.get_cell_mask(), source.batch
-    columns, extra_layers = plan.get_columns(source), list(layer_names)[1:]
+    columns = plan.get_columns(source)
     targets = genes if columns is None else np.arange(len(columns))
 
     def transform_chunk(chunk: CSR, row_slice: slice) -> tuple[dict[str, Matrix], ChunkSummary]:
@@ -83,12 +84,9 @@ def build_transform_function(
         if len(rows):
             counts = gene_counts if len(rows) == chunk.shape[0] else gene_counts[rows]
             result = model.transform_chunk(
-                counts, batch and batch.codes[row_slice][rows], extra_layers
+                counts, batch and batch.codes[row_slice][rows], list(layer_names)
             )
         for name, values in result.layers.items():
-            # A cell's calls can be off where it has a count, so its default must not show through.
-            if name == "detected":
-                layers[name], values = to_dense(layers[name]), to_dense(values)
             layers[name] = overwrite_entries(layers[name], rows, targets, values)
         n_filled = layers[MAIN_LAYER].nnz - chunk.nnz if model.outputs.preserves_observed else 0
         annotations = _expand_annotations(result.annotations, chunk.shape[0], rows)
@@ -109,9 +107,9 @@ def build_summary_function(
     def summarize_chunk(chunk: CSR, row_slice: slice) -> ChunkSummary:
         annotations = {}
         if len(rows := np.flatnonzero(cell_mask[row_slice])):
-            annotations = model.annotate_chunk(
-                take_columns(chunk[rows], genes), batch and batch.codes[row_slice][rows]
-            )
+            annotations = model.transform_chunk(
+                take_columns(chunk[rows], genes), batch and batch.codes[row_slice][rows], ()
+            ).annotations
         return ChunkSummary(_expand_annotations(annotations, chunk.shape[0], rows))
 
     return summarize_chunk
@@ -119,7 +117,7 @@ def build_summary_function(
 
 def iter_layer_chunks(
     source: AnnDataSource,
-    plan: Plan,
+    plan: ImputationPlan,
     model: FittedModel,
     function: ChunkFunction,
     summaries: list[ChunkSummary],

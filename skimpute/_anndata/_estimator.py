@@ -8,14 +8,9 @@ from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
 from skimpute._anndata._source import AnnDataSource
-from skimpute.imputers import (
-    METHODS,
-    TransformerAdapter,
-    is_count_transformer,
-    is_fitted,
-    split_steps,
-)
-from skimpute.utils import Estimator, ParameterTypeError, draw_seed, make_rng
+from skimpute.adapters import METHODS, TransformerAdapter
+from skimpute.core import is_count_transformer, split_steps
+from skimpute.utils import Estimator, ParameterTypeError, draw_seed, is_fitted, make_rng
 
 #: The cells on which an unfitted search is run.
 _MAX_SEARCH_CELLS = 3000

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from skimpute._anndata._source import AnnDataSource
-from skimpute.imputers import SampleModel
+from skimpute.core import EstimatorModel
 from skimpute.utils import Array
 
 _NAME_COLUMN = re.compile(
@@ -58,9 +58,9 @@ def _match_names(model_names: Array, sample_names: Array) -> Array:
     return np.where(model_index.duplicated(keep=False), -1, matches)
 
 
-def match_genes(model: SampleModel, source: AnnDataSource) -> Array:
+def match_genes(model: EstimatorModel, source: AnnDataSource) -> Array:
     """Return the column of ``source.gene_matrix`` for each of the model's genes, or -1."""
-    model_namings, sample_namings = model.gene_names, list_gene_names(source)
+    model_namings, sample_namings = model.training.gene_names, list_gene_names(source)
     n_model, n_sample = model.n_features, len(source.gene_indices)
     if not model_namings:
         if n_model != n_sample:
@@ -81,7 +81,10 @@ def match_genes(model: SampleModel, source: AnnDataSource) -> Array:
         (_match_names(a, b) for a, b in pairs),
         key=lambda matches: np.count_nonzero(matches >= 0),
     )
-    molecules, n_matched = model.cluster_sums.sum(axis=0), np.count_nonzero(columns >= 0)
+    molecules, n_matched = (
+        model.training.cluster_profiles.sum(axis=0),
+        np.count_nonzero(columns >= 0),
+    )
     if (fraction := molecules[columns >= 0].sum() / molecules.sum()) < _MIN_MATCHED_FRACTION:
         model_examples, sample_examples = (
             ", ".join(map(str, namings[0][:3])) for namings in (model_namings, sample_namings)

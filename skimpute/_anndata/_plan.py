@@ -14,15 +14,10 @@ from skimpute._anndata._audit import warn_of_leaks
 from skimpute._anndata._estimator import find_frozen_model
 from skimpute._anndata._gene_matching import match_genes
 from skimpute._anndata._source import AnnDataSource
-from skimpute.imputers import (
-    BaseCountTransformer,
-    BaseImputer,
-    FittedModel,
-    Outputs,
-    adapt_reference,
-    fit_per_group,
-)
-from skimpute.utils import Array, Estimator, Matrix, ParameterTypeError, get_count_tags, to_csr
+from skimpute.adapters import adapt_reference, fit_per_group
+from skimpute.core import BaseCountTransformer, FittedModel, Outputs
+from skimpute.imputers import BaseImputer
+from skimpute.utils import Array, Estimator, Matrix, ParameterTypeError, to_csr
 
 _LOGGER = logging.getLogger("skimpute")
 
@@ -40,7 +35,7 @@ class LayerFormat(NamedTuple):
         return (values.toarray() if sp.issparse(values) else values).astype(self.dtype, copy=False)
 
 
-class Plan(NamedTuple):
+class ImputationPlan(NamedTuple):
     """An estimator's description, and the function that fits its model to a source."""
 
     #: Gives the parameters in ``uns``, the threads and the verbosity.
@@ -89,10 +84,9 @@ def bind_genes(estimator: Estimator, source: AnnDataSource) -> BaseCountTransfor
     return cast(BaseCountTransformer, clone(estimator).set_params(**indices))
 
 
-def plan_fit(unfitted_estimator: Estimator, source: AnnDataSource) -> Plan:
+def plan_fit(unfitted_estimator: Estimator, source: AnnDataSource) -> ImputationPlan:
     """Plan a fit to ``source``. Named batches are the groups of an imputer without partitioners."""
-    estimator, tags = bind_genes(unfitted_estimator, source), get_count_tags(unfitted_estimator)
-    genes = getattr(estimator, "genes", None)
+    estimator = bind_genes(unfitted_estimator, source)
 
     def fit_model() -> FittedModel:
         matrix, batch = source.get_cells()
@@ -108,13 +102,12 @@ def plan_fit(unfitted_estimator: Estimator, source: AnnDataSource) -> Plan:
         warn_of_leaks(estimator, model, source)
         return model
 
-    columns = None if genes is None else np.array(genes, int)
-    return Plan(
-        unfitted_estimator, Outputs(tags.preserves_observed, tags.extra_layers, columns), fit_model
-    )
+    return ImputationPlan(unfitted_estimator, estimator.describe_outputs(), fit_model)
 
 
-def plan_reference(estimator: Estimator, source: AnnDataSource, *, is_frozen: bool = False) -> Plan:
+def plan_reference(
+    estimator: Estimator, source: AnnDataSource, *, is_frozen: bool = False
+) -> ImputationPlan:
     """Plan the use of a fitted ``estimator`` for ``source``."""
     if (frozen := find_frozen_model(estimator)) is not None:
         estimator, is_frozen = frozen, True
@@ -125,9 +118,9 @@ def plan_reference(estimator: Estimator, source: AnnDataSource, *, is_frozen: bo
         )
     check_is_fitted(estimator)
     model = estimator.model_
-    if model.count_type not in ("auto", source.count_type):
+    if model.training.count_type not in ("auto", source.count_type):
         warnings.warn(
-            f"The model was fitted to count_type={model.count_type!r}, but the sample has "
+            f"The model was fitted to count_type={model.training.count_type!r}, but the sample has "
             f"{source.count_type!r}.",
             stacklevel=3,
         )
@@ -143,8 +136,8 @@ def plan_reference(estimator: Estimator, source: AnnDataSource, *, is_frozen: bo
         adapted = adapt_reference(
             estimator, columns, *source.get_cells(), source.count_type, is_frozen=is_frozen
         )
-        if verdict := adapted.describe_fit().get("verdict"):
+        if verdict := adapted.diagnostics.verdict:
             _LOGGER.warning(verdict)
         return adapted
 
-    return Plan(estimator, outputs, fit_model)
+    return ImputationPlan(estimator, outputs, fit_model)

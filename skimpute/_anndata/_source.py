@@ -17,7 +17,8 @@ from skimpute._anndata._batch_keys import (
     BatchSelection,
     resolve_named_batches,
 )
-from skimpute.imputers import DEFAULT_METHODS, METHODS, BatchLabels, encode_batches
+from skimpute.adapters import DEFAULT_METHODS, METHODS
+from skimpute.batches import BatchLabels, encode_batches
 from skimpute.io import (
     get_gene_indices,
     list_all_result_fields,

@@ -13,7 +13,7 @@ from skimpute._anndata._chunk_functions import (
     iter_layer_chunks,
 )
 from skimpute._anndata._dask_writer import write_from_workers
-from skimpute._anndata._plan import Plan
+from skimpute._anndata._plan import ImputationPlan
 from skimpute._anndata._source import AnnDataSource
 from skimpute.io import (
     ResultStream,
@@ -27,7 +27,7 @@ from skimpute.io import (
     open_store,
     require_mapping,
 )
-from skimpute.utils import CSR, Estimator, check_fits_memory, compute_gene_moments, get_count_tags
+from skimpute.utils import CSR, Estimator, check_fits_memory, compute_gene_moments
 
 #: A low estimate of the fraction of the imputed genes' zeros that an imputer fills.
 _FILLED_FRACTION = 0.3
@@ -44,7 +44,7 @@ def check_result_size(
     """Raise if the result would exceed the disk or the format, judging by a ``sample`` of cells."""
     file_format, is_dense = (
         detect_output_format(output),
-        not get_count_tags(estimator).preserves_observed,
+        not estimator.describe_outputs().preserves_observed,
     )
     detected = compute_gene_moments(sample).detected
     row_values = float(min(int(np.count_nonzero(detected)), shape[1]))
@@ -66,7 +66,7 @@ def check_result_size(
 
 
 def check_output_capacity(
-    source: AnnDataSource, plan: Plan, n_layers: int, store_path: Path | None, path: Path
+    source: AnnDataSource, plan: ImputationPlan, n_layers: int, store_path: Path | None, path: Path
 ) -> None:
     """Raise for any obstacle to writing the temporary ``path`` that is known before the fit."""
     shape, sample = plan.get_shape(source), source.inspected_counts
@@ -82,7 +82,7 @@ def check_output_capacity(
 
 def write_result(
     source: AnnDataSource,
-    plan: Plan,
+    plan: ImputationPlan,
     layer_names: Mapping[str, str],
     store_path: Path | None,
     path: Path,

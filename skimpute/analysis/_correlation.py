@@ -7,12 +7,8 @@ import numpy as np
 import pandas as pd
 
 from skimpute.analysis._inputs import encode_groups, find_record, open_source
-from skimpute.imputers import (
-    MAIN_LAYER,
-    StackingDenoiser,
-    compute_corrected_correlation,
-    sum_gene_moments,
-)
+from skimpute.core import MAIN_LAYER
+from skimpute.denoiser import StackingDenoiser, compute_corrected_correlation, sum_gene_moments
 from skimpute.utils import CSR, Array, select_gene_naming
 
 
@@ -59,7 +55,7 @@ def correlate_genes(
 
     def sum_chunk(chunk: CSR, rows: slice) -> Array:
         layers = model.transform_chunk(
-            chunk, source.batch and source.batch.codes[rows], ["std"]
+            chunk, source.batch and source.batch.codes[rows], [MAIN_LAYER, "std"]
         ).layers
         return np.array(
             [

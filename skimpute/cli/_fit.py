@@ -17,7 +17,6 @@ from skimpute.io import (
     write_atomically,
     write_model,
 )
-from skimpute.utils import get_count_tags
 
 
 def run_fit(
@@ -39,7 +38,7 @@ def run_fit(
         open_source(inputs, log_progress, temporary_path.parent) as source,
     ):
         imputer = imputer or build_estimator(source.select_method(), **options)
-        if get_count_tags(imputer).preserves_observed and not include_training_data:
+        if imputer.describe_outputs().preserves_observed and not include_training_data:
             reject_training_data({DONOR_RECORDS})
         model = fit_reference(imputer, source)
         write_model(
@@ -52,6 +51,6 @@ def run_fit(
             + (
                 "data of single cells."
                 if include_training_data
-                else "pooled profiles, and no single cell."
+                else "fitted parameters, and no counts or single cells."
             )
         )

@@ -10,7 +10,7 @@ import numpy as np
 
 from skimpute._anndata import (
     ChunkSummary,
-    Plan,
+    ImputationPlan,
     check_output_capacity,
     check_result_fields,
     check_result_size,
@@ -22,10 +22,10 @@ from skimpute._anndata import (
     resolve_estimator,
     write_result,
 )
+from skimpute.adapters import DEFAULT_METHODS
 from skimpute.cli._console import ProgressCallback
 from skimpute.cli._input import pop_input_options
 from skimpute.cli._settings import build_estimator, split_names
-from skimpute.imputers import DEFAULT_METHODS
 from skimpute.io import (
     FORMATS,
     check_output,
@@ -131,7 +131,7 @@ def run_impute(
 
 
 def _format_summary(
-    plan: Plan,
+    plan: ImputationPlan,
     annotations: dict[str, Any],
     summaries: list[ChunkSummary],
     key: str,

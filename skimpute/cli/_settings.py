@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from skimpute import components
-from skimpute.imputers import METHODS
+from skimpute.adapters import METHODS
 from skimpute.utils import Estimator
 
 _KEYWORDS = {"none": None, "true": True, "false": False}

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
+from skimpute.adapters import METHODS
 from skimpute.cli._console import ProgressCallback
 from skimpute.cli._input import open_source, pop_input_options
-from skimpute.imputers import METHODS
 from skimpute.report import MAX_TUNING_CELLS, search_parameters
 
 

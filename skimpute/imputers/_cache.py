@@ -1,18 +1,23 @@
-"""The cache behind ``memory=``, whose keys cover the components' code."""
+"""The cache behind ``memory=``, whose keys cover the components' source."""
 
 import hashlib
+import inspect
+import marshal
 import pickle
+import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import joblib
 import numpy as np
 import scipy.sparse as sp
+
+from skimpute.utils import get_row_arrays
 
 T = TypeVar("T")
 
@@ -21,16 +26,14 @@ _LIBRARY_DIRECTORIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "pu
 
 
 def call_cached(memory: Any, function: Callable[..., T], *arguments: Any) -> T:
-    """Return ``function(*arguments)``, from ``memory`` if neither they nor their code changed."""
+    """Return ``function(*arguments)``, from ``memory`` if neither they nor their source changed."""
     if memory is None:
         return function(*arguments)
     try:
-        key = joblib.hash(
-            [function.__qualname__, _hash_package(), list(_iter_identity(arguments, {}))]
-        )
+        key = joblib.hash([function.__qualname__, _hash_package(), _describe(arguments, set())])
         pickle.dumps([argument for argument in arguments if hasattr(argument, "get_params")])
-    except (pickle.PicklingError, AttributeError, TypeError):
-        # A component with a lambda or a local class cannot be stored.
+    except (pickle.PicklingError, AttributeError, TypeError, OSError):
+        # A lambda or a local class cannot be stored, and code from exec has no source.
         return function(*arguments)
     return memory.cache(_call, ignore=["call"])(key, partial(function, *arguments))
 
@@ -44,85 +47,50 @@ def _hash_package() -> str:
     return joblib.hash([path.read_bytes() for path in sorted(_PACKAGE_DIRECTORY.rglob("*.py"))])
 
 
-def _get_library_version(module_name: str) -> str | None:
-    """Return the version of an installed library, or ``None`` for the user's own module."""
-    package = sys.modules.get(name := module_name.partition(".")[0])
-    path = getattr(package, "__file__", None) or ""
-    is_installed = (
-        name == "skimpute"
-        or name in sys.stdlib_module_names
-        or path.startswith(_LIBRARY_DIRECTORIES)
-    )
-    return str(getattr(package, "__version__", "")) if is_installed and name != "__main__" else None
-
-
-def _iter_identity(value: Any, visited: dict[int, Any]) -> Iterator[Any]:
-    """Yield what determines the behaviour of ``value``: its data, and the code that it reaches."""
-    members: Any = ()
+def _describe(value: Any, visited: set[Any]) -> Any:
+    """Return ``value`` with digests in place of its matrices, and source in place of its code."""
+    describe = partial(_describe, visited=visited)
     if sp.issparse(value):
-        members = (
-            value.shape,
-            *(getattr(value.tocsr(), name) for name in ("data", "indices", "indptr")),
-        )
-    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.shape, describe(get_row_arrays(value))
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         # joblib's MD5 takes several times as long.
-        yield value.shape, value.dtype.str, hashlib.sha1(np.ascontiguousarray(value).data).digest()
-    elif isinstance(value, list | tuple | dict):
-        yield type(value).__name__, len(value)
-        members = value.items() if isinstance(value, dict) else value
-    elif isinstance(value, CodeType):
-        yield value.co_code, value.co_names
-        members = value.co_consts
-    elif isinstance(value, FunctionType) and hasattr(value, "__wrapped__"):
-        members = value.__code__, value.__wrapped__
-    elif isinstance(value, type | FunctionType | ModuleType):
-        module_name = value.__name__ if isinstance(value, ModuleType) else value.__module__ or ""
-        version = _get_library_version(module_name)
-        yield module_name, value.__name__, version
-        if version is None and id(value) not in visited:
-            visited[id(value)] = value
-            members = _list_definitions(value)
-    elif isinstance(value, staticmethod | classmethod | MethodType):
-        members = [value.__func__]
-    elif isinstance(value, property):
-        members = [value.fget]
-    elif isinstance(value, partial):
-        members = value.func, value.args, value.keywords
-    elif hasattr(value, "get_params"):
-        members = type(value), value.get_params(deep=False)
-    elif hasattr(value, "__wrapped__"):
-        members = [value.__wrapped__]
-    else:
-        yield value
-        members = [type(value)]
-    for member in members:
-        yield from _iter_identity(member, visited)
+        return value.shape, value.dtype.str, hashlib.sha1(np.ascontiguousarray(value).data).digest()
+    if isinstance(value, list | tuple | dict):
+        return list(map(describe, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, property | partial):
+        return describe(value.fget if isinstance(value, property) else value.__reduce__()[2])
+    if isinstance(value := inspect.unwrap(value), type | FunctionType | ModuleType):
+        return _describe_source(value, visited)
+    content = describe(value.get_params(deep=False)) if hasattr(value, "get_params") else value
+    return describe(type(value)), content
 
 
-def _list_definitions(value: type | FunctionType | ModuleType) -> list[Any]:
-    """Return the members of a user's class or module, or a function's code and what it names."""
-    if not isinstance(value, FunctionType):
-        # scikit-learn and ABCMeta add members of their own to each subclass.
-        members = [
-            (name, member)
-            for name, member in vars(value).items()
-            if not name.startswith(("_abc_", "_sklearn_", "set_"))
-            and (callable(member) or not name.startswith("__"))
-        ]
-        return [*getattr(value, "__bases__", ()), *members]
-    names = [name for code in _iter_code(value.__code__) for name in code.co_names]
-    referenced = {name: value.__globals__[name] for name in names if name in value.__globals__}
-    return [
-        value.__code__,
-        value.__defaults__,
-        value.__kwdefaults__,
-        referenced,
-        [cell.cell_contents for cell in value.__closure__ or ()],
-    ]
-
-
-def _iter_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _iter_code(constant)
+def _describe_source(value: Any, visited: set[Any]) -> Any:
+    """Return the version of a library's definition, or else its source and what that names."""
+    name = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
+    package = sys.modules.get(root := name.partition(".")[0])
+    is_library = root in {"skimpute", *sys.stdlib_module_names} or (
+        root != "__main__"
+        and str(getattr(package, "__file__", "")).startswith(_LIBRARY_DIRECTORIES)
+    )
+    if is_library or value in visited:
+        return name, value.__name__, str(getattr(package, "__version__", ""))
+    visited.add(value)
+    if isinstance(value, FunctionType):
+        source = inspect.getsource(value)
+        names = sorted(set(re.findall(r"\w+", source)) & set(value.__globals__))
+        # A file can be edited after its import, so the running code counts too.
+        code = value.__code__.replace(co_filename="", co_firstlineno=1)
+        closure = [cell.cell_contents for cell in value.__closure__ or ()]
+        defaults = value.__defaults__, value.__kwdefaults__
+        members = [defaults, closure, [value.__globals__[name] for name in names]]
+        return source, marshal.dumps(code, 2), _describe(members, visited)
+    # The source of a notebook's class cannot be found, but that of its methods can.
+    # scikit-learn and ABCMeta add members of their own to each subclass.
+    attributes = {
+        name: member
+        for name, member in vars(value).items()
+        if not re.match(r"_abc_|_sklearn_|set_\w+_request", name)
+        and (callable(member) or not name.startswith("__"))
+    }
+    return name, value.__name__, _describe([getattr(value, "__bases__", ()), attributes], visited)

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from skimpute.batches import FactorTerm
 from skimpute.components import BlockAutoencoder, FuzzyConsensusPartitioner, MedianDropoutDetector
-from skimpute.imputers._groups import apply_per_group, iter_group_chunks
+from skimpute.core import MAIN_LAYER
+from skimpute.imputers._groups import apply_per_group
 from skimpute.imputers._imputer import BaseImputer
-from skimpute.imputers._imputer_model import Estimate, Stages, merge_fills
+from skimpute.imputers._model import DROPOUTS, Estimate, Stages
 from skimpute.imputers._relative import AbsoluteImputation, CorrelatedCells
 from skimpute.imputers._sub_estimators import (
     DETECTOR,
@@ -18,7 +20,6 @@ from skimpute.imputers._sub_estimators import (
     SMOOTHER,
     ComponentSpec,
 )
-from skimpute.imputers.batches._factors import FactorTerm
 from skimpute.preprocessing import estimate_excess_zero_rate, invert_log_normalize, log_normalize
 from skimpute.utils import (
     CSR,
@@ -33,9 +34,9 @@ from skimpute.utils import (
     compute_row_totals,
     draw_seed,
     hash_rows,
+    iter_group_chunks,
     register_state,
     safe_divide,
-    to_csr,
     to_dense,
 )
 
@@ -55,7 +56,7 @@ _NEGLIGIBLE_DROPOUT_RATE = 0.01
 _MIN_DROPOUT_RATE = 0.2
 
 
-@register_state("cpari_stages", {"gene_means": "_"})
+@register_state("cpari_stages", {"gene_means": "_"}, non_finite={"min_dropout_rate": np.inf})
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CPARIStages(Stages):
     """Reconstructs each block, for absolute and then relative imputation."""
@@ -314,13 +315,8 @@ class CPARIImputer(BaseImputer):
             ``ABSOLUTE`` (1), ``RELATIVE`` (2), or 0 for an entry that is not filled.
         """
 
-        def compute_sources(chunk: CSR, imputed: CSR) -> CSR:
-            filled, model = (imputed != chunk).astype(np.int8), self.model_
-            if model.stages is None:
-                return filled
-            with model.check_chunk(chunk):
-                mask, _ = model.stages.detection.detect(model.take_genes(chunk))
-            flagged = merge_fills(to_csr(chunk), model.genes, mask.astype(np.float32)) != 0
-            return filled * self.RELATIVE - filled.multiply(flagged)
+        def compute_sources(chunk: CSR, imputed: CSR, dropouts: CSR) -> CSR:
+            filled = (imputed != chunk).astype(np.int8)
+            return filled * self.RELATIVE - filled.multiply(dropouts != 0)
 
-        return self._stack_chunks(compute_sources, X, dtype=np.int8)
+        return self._stack_chunks(compute_sources, X, dtype=np.int8, layers=[MAIN_LAYER, DROPOUTS])

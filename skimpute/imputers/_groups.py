@@ -16,13 +16,6 @@ def iter_training_rows(labels: Array, weight: Array, rng: np.random.Generator) -
         yield rows[sample_unbiased_mask(weight[rows], rng)]
 
 
-def iter_group_chunks(labels: Array, size: int) -> Iterator[Array]:
-    """Yield row indices in nearly equal chunks of one group and at most ``size`` rows."""
-    for group in np.unique(labels):
-        rows = np.flatnonzero(labels == group)
-        yield from np.array_split(rows, -(-len(rows) // size))
-
-
 def apply_per_group(
     components: list[Estimator],
     call: Callable[[Estimator, Matrix], Array],

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 from sklearn.base import OneToOneFeatureMixin
-from sklearn.utils import gen_batches
+from sklearn.utils import Tags, gen_batches
 from sklearn.utils.validation import check_memory
 
 from skimpute.base import BaseComponent
-from skimpute.imputers._base import (
+from skimpute.core import (
+    MAIN_LAYER,
     BaseCountTransformer,
+    Outputs,
+    TrainingData,
+    summarize_training,
 )
 from skimpute.imputers._cache import call_cached
 from skimpute.imputers._groups import (
@@ -21,29 +25,25 @@ from skimpute.imputers._groups import (
     iter_training_rows,
 )
 from skimpute.imputers._guard import fit_neighbor_guard
-from skimpute.imputers._imputer_model import Detection, ImputerModel, Stages
-from skimpute.imputers._model import MAIN_LAYER, describe_sample
+from skimpute.imputers._model import Detection, ImputerModel, Stages
 from skimpute.imputers._sub_estimators import PARTITIONER, SubEstimatorMixin
 from skimpute.preprocessing import rank_by_vst
 from skimpute.utils import (
     CSR,
     Array,
-    CountTags,
     Estimator,
     Matrix,
     Sample,
     check_labels,
     check_number,
     compute_gene_moments,
-    compute_in_threads,
     compute_row_totals,
     convert_component_input,
     convert_to_container,
     draw_seed,
     find_fit_parameters,
+    map_in_threads,
     resolve_gene_indices,
-    run_concurrently,
-    share_results,
     stack_rows,
     take_columns,
 )
@@ -115,7 +115,7 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
         """Return ``fit_group(rows, seed)`` for each group, computed in threads."""
         tasks = [(rows, draw_seed(rng)) for rows in iter_training_rows(labels, weight, rng)]
         order = np.argsort([-len(rows) for rows, _ in tasks], kind="stable")
-        results = compute_in_threads(lambda group: fit_group(*tasks[group]), order)
+        results = list(map_in_threads(lambda group: fit_group(*tasks[group]), order))
         return [results[index] for index in np.argsort(order)]
 
     def select_genes(self, sample: Sample) -> Array:
@@ -133,9 +133,8 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
         )
         return ranked[: self.n_top_genes]
 
-    def _fit_sample(
-        self, sample: Sample, genes: Array | None, count_type: str, rng: np.random.Generator
-    ) -> ImputerModel:
+    def _fit_sample(self, data: TrainingData, rng: np.random.Generator) -> ImputerModel:
+        sample, genes = data.sample, data.named_genes
         top = self.select_genes(sample)
         genes = top if genes is None else np.concatenate([top, genes[~np.isin(genes, top)]])
         X = take_columns(sample.X, genes)
@@ -143,22 +142,28 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
         stages = guard = None
         if is_nonempty.any():
             X = X if is_nonempty.all() else X[is_nonempty]
-            with share_results():
-                stages, labels[is_nonempty] = self._fit_stages(X, sample.weight[is_nonempty], rng)
+            stages, labels[is_nonempty] = self._fit_stages(X, sample.weight[is_nonempty], rng)
             if self.min_neighbor_fraction:
                 guard = fit_neighbor_guard(X, self.min_neighbor_fraction, draw_seed(rng))
-        idle_reason, sample_fields = run_concurrently(
-            lambda: _diagnose_no_imputation(stages, X),
-            lambda: describe_sample(sample, labels, labels),
-        )
-        if idle_reason:
+        if idle_reason := _diagnose_no_imputation(stages, X):
             warnings.warn(f"Nothing was filled: {idle_reason}.", NothingFilledWarning, stacklevel=4)
         return ImputerModel(
-            **sample_fields,
+            n_features=sample.X.shape[1],
+            training=summarize_training(data, labels),
             genes=genes if stages else genes[:0],
             stages=stages,
             guard=guard,
             idle_reason=idle_reason,
+        )
+
+    def describe_outputs(self) -> Outputs:
+        """Return what the result will be."""
+        return Outputs(preserves_observed=True)
+
+    def _get_fitted_attributes(self, model: ImputerModel) -> dict[str, Any]:
+        components = model.stages.get_attributes() if model.stages else {}
+        return (
+            super()._get_fitted_attributes(model) | components | {"idle_reason_": model.idle_reason}
         )
 
     def _fit_detection(
@@ -173,15 +178,19 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
         return Detection(partitioner, detectors, compute_gene_moments(X).detected > 0), labels
 
     def _stack_chunks(
-        self, function: Callable[[CSR, CSR], CSR], X: Matrix, batch: Any = False, dtype: Any = None
+        self,
+        function: Callable[..., CSR],
+        X: Matrix,
+        batch: Any = False,
+        dtype: Any = None,
+        layers: Sequence[str] = (MAIN_LAYER,),
     ) -> Matrix:
-        """Concatenate ``function(chunk, imputed)`` over the chunks; sparse if ``X`` is."""
+        """Concatenate ``function(chunk, *layers)`` over the chunks; sparse if ``X`` is."""
         matrix, get_codes = self._check_input(X, batch)
 
         def transform_chunk(chunk: CSR, rows: slice) -> CSR:
-            return function(
-                chunk, self.model_.transform_chunk(chunk, get_codes(rows)).layers[MAIN_LAYER]
-            )
+            result = self.model_.transform_chunk(chunk, get_codes(rows), layers)
+            return function(chunk, *result.layers.values())
 
         chunks = self._map_chunks(transform_chunk, matrix)
         stacked = stack_rows(
@@ -215,10 +224,9 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
         """Return the names of the genes whose zeros may be filled; ``genes_`` has the indices."""
         return np.asarray(self.get_feature_names_out(input_features)[self.genes_])
 
-    def __sklearn_tags__(self) -> CountTags:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        tags.preserves_observed = True
         return tags
 
 

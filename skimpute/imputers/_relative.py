@@ -14,9 +14,9 @@ from skimpute.utils import (
     check_sizes,
     compile_kernel,
     compute_gene_moments,
-    compute_in_threads,
     find_nearest_neighbors,
     hash_rows,
+    map_in_threads,
     mask_zeros,
     register_state,
     safe_divide,
@@ -95,7 +95,7 @@ class CorrelatedCells:
             absolute = impute(rows)
             return np.packbits(absolute.find_positive(), axis=1), absolute.take_genes(self.genes)
 
-        parts = compute_in_threads(summarize_step, steps)
+        parts = map_in_threads(summarize_step, steps)
         present, values = map(np.vstack, zip(*parts, strict=True))
         values = to_csr(values)
         # A missing neighbour has index -1, and so reads this last, empty row.

@@ -13,9 +13,9 @@ from skimpute.components import (
     UMAPPartitioner,
     ZINBDropoutDetector,
 )
-from skimpute.imputers._groups import apply_per_group, iter_group_chunks, predict_labels
+from skimpute.imputers._groups import apply_per_group, predict_labels
 from skimpute.imputers._imputer import BaseImputer
-from skimpute.imputers._imputer_model import Estimate, Stages
+from skimpute.imputers._model import Estimate, Stages
 from skimpute.imputers._sub_estimators import (
     DETECTOR,
     PARTITIONER,
@@ -31,9 +31,10 @@ from skimpute.utils import (
     Seed,
     Slot,
     call_smoother,
-    compute_in_threads,
     compute_row_totals,
     draw_seed,
+    iter_group_chunks,
+    map_in_threads,
     register_state,
     to_dense,
 )
@@ -200,10 +201,16 @@ class TsImputer(BaseImputer):
         def fill_rows(rows: Array) -> None:
             filled[rows] = to_dense(detection.detect(X[rows], labels[rows])[1])
 
-        compute_in_threads(fill_rows, iter_group_chunks(labels, _STEP_ROWS))
+        list(map_in_threads(fill_rows, iter_group_chunks(labels, _STEP_ROWS)))
         # Only the observed counts are evidence of structure: first values all follow the
         # cell's total, and so make a pattern of their own.
-        repartitioner = self._fit_slot("repartitioner", filled, draw_seed(rng), evidence=X)
+        repartitioner = self._fit_slot(
+            "repartitioner",
+            filled,
+            draw_seed(rng),
+            evidence=X,
+            structure_test=getattr(detection.partitioner, "structure_test_", None),
+        )
         groups = np.asarray(repartitioner.labels_, np.int64)
         smoothers = self._fit_groups(
             lambda rows, seed: self._fit_slot("smoother", log_normalize(filled[rows], _CPM), seed),

@@ -46,7 +46,7 @@ def inspect_layer(adata: anndata.AnnData, layer: str | None) -> LayerInspection:
     try:
         sample, rows, columns = read_inspected_rows(adata, layer)
     except NotCountsError as error:
-        return LayerInspection(None, error=f"is not counts ({error.finding})")
+        return LayerInspection(None, error=f"is not counts ({error.message_summary})")
     obs, recovery = load_frame(adata.obs).iloc[rows], find_count_recovery(sample)
     counts, is_integer = (
         recovery.recover(sample) if recovery else (sample, find_integer_rows(sample))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import silhouette_score
 
-from skimpute.imputers import (
+from skimpute.core import (
     PipelineAdapter,
     compute_held_out_silhouette,
     iter_kmeans_labels,

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from skimpute.imputers import PipelineAdapter, sample_scored_cells
+from skimpute.core import PipelineAdapter, sample_scored_cells
 from skimpute.metrics._negative_controls import (
     append_null_genes,
     find_control_groups,

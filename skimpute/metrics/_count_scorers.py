@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from skimpute.imputers import adapt_without_leakage, sample_scored_cells
+from skimpute.core import adapt_without_leakage, sample_scored_cells
 from skimpute.metrics._prediction import masking_gain, molecule_gain
 from skimpute.metrics._routing import request_batch
 from skimpute.preprocessing import check_integer_counts, mask_entries, thin_counts

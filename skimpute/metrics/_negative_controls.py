@@ -7,7 +7,7 @@ import pandas as pd
 import scipy.sparse as sp
 from scipy.stats import false_discovery_control, ttest_ind
 
-from skimpute.imputers import iter_kmeans_labels
+from skimpute.core import iter_kmeans_labels
 from skimpute.preprocessing import compute_log_pca
 from skimpute.utils import (
     CSR,

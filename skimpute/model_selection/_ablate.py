@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 from sklearn.base import clone
 
-from skimpute.imputers import CPARIImputer, StackingDenoiser, TsImputer
+from skimpute.denoiser import StackingDenoiser
+from skimpute.imputers import CPARIImputer, TsImputer
 from skimpute.model_selection._evaluation import UNIMPUTED, evaluate_estimators
 from skimpute.utils import Estimator, Matrix
 

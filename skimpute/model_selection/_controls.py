@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 
-from skimpute.imputers import GeneParameters, apply_posterior
+from skimpute.denoiser import GeneParameters, apply_posterior
 from skimpute.utils import (
     Array,
     CountsInputMixin,

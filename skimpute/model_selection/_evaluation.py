@@ -14,7 +14,9 @@ from sklearn.utils import _safe_indexing
 from sklearn.utils.parallel import Parallel, delayed
 
 from skimpute import metrics
-from skimpute.imputers import NoGainWarning, NothingFilledWarning, PipelineAdapter
+from skimpute.core import PipelineAdapter
+from skimpute.denoiser import NoGainWarning
+from skimpute.imputers import NothingFilledWarning
 from skimpute.metrics import SCORERS
 from skimpute.model_selection._ties import compute_interval
 from skimpute.preprocessing import is_integer_valued, is_umi_like

@@ -6,11 +6,11 @@ from typing import Any, Self, cast
 import numpy as np
 import scipy.sparse as sp
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils import Tags, gen_batches
 
 from skimpute.utils import (
     Array,
     CountsInputMixin,
-    CountTags,
     Matrix,
     PCAProjection,
     check_input,
@@ -31,8 +31,7 @@ _STEP_ENTRIES = 2**17
 
 
 def _iter_steps(values: Array) -> Iterator[slice]:
-    step_size = max(_STEP_ENTRIES * len(values) // max(values.size, 1), 1)
-    return (slice(start, start + step_size) for start in range(0, len(values), step_size))
+    return gen_batches(len(values), max(_STEP_ENTRIES * len(values) // max(values.size, 1), 1))
 
 
 def _apply_log1p(values: Array) -> None:
@@ -125,7 +124,7 @@ class LogNormalizer(CountsInputMixin, OneToOneFeatureMixin, TransformerMixin, Ba
             (out.data, out.indices.copy(), out.indptr.copy()), shape=out.shape
         )
 
-    def __sklearn_tags__(self) -> CountTags:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags

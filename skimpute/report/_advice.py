@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from skimpute.imputers import METHODS
+from skimpute.adapters import METHODS
 from skimpute.metrics import MAX_NULL_RATE, MAX_PAIR_LEAK
 
 #: The least margin over every control that counts as a gain: 1% per molecule, or 2% of the error.

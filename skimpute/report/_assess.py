@@ -10,8 +10,8 @@ import pandas as pd
 import scipy.sparse as sp
 
 from skimpute._anndata import MISSING_LABEL, AnnDataSource
+from skimpute.adapters import METHODS
 from skimpute.components import JaccardPartitioner
-from skimpute.imputers import METHODS
 from skimpute.metrics import (
     append_null_genes,
     format_leaks,
@@ -30,8 +30,8 @@ from skimpute.utils import (
     Array,
     Matrix,
     compute_gene_moments,
-    compute_in_threads,
     make_rng,
+    map_in_threads,
     select_spaced_indices,
     take_columns,
 )
@@ -40,7 +40,7 @@ MAX_CELLS = 3000
 BASELINE = "pooled baseline"
 _N_NULL_GENES = 300
 _MAX_LABELS = 200
-#: The gamma shapes of which the baseline gets its best, so that beating it means something.
+#: The searched gamma shapes of the baseline.
 _BASELINE_SHAPES = (0.5, 2, 8, 64, 1e6)
 _MAX_BASELINE_CELLS = 500
 
@@ -120,13 +120,13 @@ def select_baseline(X: CSR, score: str, seed: int) -> PooledBaseline:
     visible, hidden = _split_counts(X, score, make_rng(seed))
     rows = select_spaced_indices(X.shape[0], _MAX_BASELINE_CELLS)
     controls = list(map(PooledBaseline, _BASELINE_SHAPES))
-    scores = compute_in_threads(
+    scores = map_in_threads(
         lambda control: _score_real_genes(
             score, visible[rows], hidden[rows], control.fit(visible).transform(visible[rows])
         ),
         controls,
     )
-    return controls[int(np.argmax(scores))]
+    return controls[int(np.argmax(list(scores)))]
 
 
 def _measure_leaks(

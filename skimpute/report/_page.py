@@ -8,10 +8,9 @@ from typing import Any
 
 import jinja2
 import numpy as np
-from sklearn.utils import get_tags
 
 import skimpute
-from skimpute.imputers import METHODS
+from skimpute.adapters import METHODS
 from skimpute.report._assess import Assessment
 from skimpute.utils import Estimator
 
@@ -32,7 +31,7 @@ def _draw_figures(assessment: Assessment, estimator: Estimator, genes: list[int]
 
     counts, groups = assessment.counts, assessment.groups
     imputed = estimator.fit_transform(counts, batch=assessment.batch)
-    is_expected = not get_tags(estimator).preserves_observed
+    is_expected = not estimator.describe_outputs().preserves_observed
     sizes = {
         "cells": (10, 4.2),
         "zeros": (6, 4),
@@ -71,7 +70,7 @@ def render_page(assessment: Assessment, source: str) -> str:
         assessment=assessment,
         table=assessment.format_table(),
         figures=_draw_figures(assessment, estimator, genes),
-        is_expected=not get_tags(estimator).preserves_observed,
+        is_expected=not estimator.describe_outputs().preserves_observed,
         groups=names,
         markers=assessment.genes[genes],
         version=skimpute.__version__,

@@ -9,11 +9,11 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV, KFold, ParameterGrid
 from sklearn.pipeline import Pipeline
-from sklearn.utils import get_tags
 from sklearn.utils.parallel import Parallel, delayed
 
 from skimpute._anndata import AnnDataSource
-from skimpute.imputers import NoGainWarning, NothingFilledWarning
+from skimpute.denoiser import NoGainWarning
+from skimpute.imputers import NothingFilledWarning
 from skimpute.metrics import (
     MAX_NULL_RATE,
     MAX_PAIR_LEAK,
@@ -54,7 +54,7 @@ _GRIDS: dict[str, list[dict[str, list[Any]]]] = {
         {"detector__quantile": [0.25, 0.75]},
         {"n_neighbors": [0]},
     ],
-    "stacking": [{"neighbors__n_neighbors": [2]}, {"low_rank__n_components": [12, 64]}],
+    "stacking": [{"keep_zeros": [False]}, {"low_rank__n_components": [12, 64]}],
 }
 
 
@@ -68,7 +68,7 @@ def search_parameters(
     X = source.draw_sample(MAX_TUNING_CELLS, make_rng(seed)).X
     settings: list[dict[str, Any]] = [{}, *ParameterGrid(_GRIDS[method])]
     is_molecular = (
-        not get_tags(imputer).preserves_observed
+        not imputer.describe_outputs().preserves_observed
         and source.count_type == "umi"
         and is_integer_valued(X.data)
     )

@@ -33,6 +33,7 @@ from skimpute.utils.component_contract import check_component
 from skimpute.utils.conversion import (
     convert_to_container,
     drop_zeros,
+    get_row_arrays,
     replace_data,
     slice_rows,
     take_columns,
@@ -43,8 +44,11 @@ from skimpute.utils.decomposition import PCAProjection
 from skimpute.utils.embedding import PearsonEmbedding
 from skimpute.utils.extmath import (
     build_depth_polynomial,
+    combine_rows,
     encode_one_hot,
     encode_sparse_one_hot,
+    iter_group_chunks,
+    matmul_by_row,
     regress_out,
     safe_divide,
     scale_to_unit_variance,
@@ -53,7 +57,6 @@ from skimpute.utils.extmath import (
 )
 from skimpute.utils.jit import check_sizes, compile_kernel
 from skimpute.utils.manifold import compute_umap
-from skimpute.utils.memoization import compute_once, share_results
 from skimpute.utils.memory import check_fits_memory, get_available_memory
 from skimpute.utils.neighbors import (
     NeighborIndex,
@@ -62,16 +65,8 @@ from skimpute.utils.neighbors import (
     hash_rows,
     lookup_row_hashes,
 )
-from skimpute.utils.parallel import (
-    compute_in_threads,
-    get_thread_count,
-    map_in_threads,
-    map_row_slices,
-    run_concurrently,
-    use_threads,
-)
-from skimpute.utils.random import clone_with_seed, draw_seed, make_rng
-from skimpute.utils.row_product import RowProduct, RowTerm
+from skimpute.utils.parallel import get_thread_count, map_in_threads, map_row_slices, use_threads
+from skimpute.utils.random import clone_with_seed, draw_seed, make_rng, perturb_sums
 from skimpute.utils.sampling import (
     Sample,
     draw_sample,
@@ -106,11 +101,22 @@ from skimpute.utils.sparsefuncs import (
     to_fractions,
 )
 from skimpute.utils.stacking import RowStacker, overwrite_entries, scatter_rows, stack_rows
-from skimpute.utils.state import TYPE_KEY, State, from_state, map_children, register_state, to_state
-from skimpute.utils.tags import CountsInputMixin, CountTags, get_count_tags
+from skimpute.utils.state import (
+    TYPE_KEY,
+    NewerStateError,
+    State,
+    build_state,
+    freeze_arrays,
+    from_state,
+    map_children,
+    register_state,
+    rename_fields,
+    to_state,
+)
 from skimpute.utils.typing import CSR, Array, CellFeatures, Estimator, Matrix, Seed, Slot
 from skimpute.utils.validation import (
     MAX_VALUE,
+    CountsInputMixin,
     NotCountsError,
     ParameterTypeError,
     check_counts,
@@ -123,6 +129,7 @@ from skimpute.utils.validation import (
     check_values,
     get_column,
     import_extra,
+    is_fitted,
     resolve_gene_indices,
     select_gene_naming,
 )

@@ -148,7 +148,7 @@ class ChunkedMatrix:
         ``max_pending`` bounds the results that a Dask computation holds; threads hold only a few.
         """
         slices = list(gen_batches(self.shape[0], chunk_size or self.chunk_size))
-        results = map_in_threads(lambda rows: function(self.read(rows), rows), slices, n_jobs)
+        results = map_in_threads(lambda rows: function(self.read(rows), rows), iter(slices), n_jobs)
         with tqdm(total=self.shape[0], desc=progress, unit=" cells", disable=not progress) as bar:
             for row_slice, result in zip(slices, results, strict=True):
                 yield result

@@ -8,7 +8,6 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
 from skimpute.utils.conversion import to_dense
-from skimpute.utils.tags import get_count_tags
 from skimpute.utils.typing import Array, Estimator, Matrix
 
 
@@ -37,8 +36,11 @@ def check_output_array(
 
 
 def convert_component_input(component: Estimator, X: Matrix) -> Matrix:
-    """Return ``X`` as the dense array that `skimpute.base` promises, unless CSR is accepted."""
-    return X if get_count_tags(component).accepts_csr else to_dense(X)
+    """Return ``X`` as the dense array that `skimpute.base` promises, unless CSR is accepted.
+
+    ``accepts_csr`` is not inherited, since a user's subclass relies on that promise.
+    """
+    return X if vars(type(component)).get("accepts_csr") else to_dense(X)
 
 
 def call_smoother(smoother: Estimator, X: Matrix) -> Array:

@@ -22,7 +22,6 @@ from skimpute.utils.extmath import encode_one_hot
 from skimpute.utils.neighbors import find_nearest_neighbors, hash_rows
 from skimpute.utils.random import clone_with_seed
 from skimpute.utils.sparsefuncs import compute_row_totals
-from skimpute.utils.tags import get_count_tags
 from skimpute.utils.typing import Array, CellFeatures, Estimator, Matrix
 
 _N_CELLS, _N_GENES, _N_GROUPS = 90, 240, 3
@@ -76,7 +75,7 @@ def _check_rows(
 
 
 def _check_partitioner(component: Estimator, counts: Array, logs: Array) -> None:
-    if not get_count_tags(component).takes_counts:
+    if not getattr(component, "takes_counts", False):
         # An imputer renumbers these labels, and predicts by neighbours if there is no predict.
         if not (hasattr(component, "fit_predict") or hasattr(component, "predict")):
             raise TypeError(

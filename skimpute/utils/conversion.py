@@ -1,8 +1,5 @@
 """Conversion between dense, sparse and data frame containers."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
@@ -10,15 +7,6 @@ import scipy.sparse as sp
 from skimpute.utils.jit import compile_kernel
 from skimpute.utils.parallel import map_row_slices
 from skimpute.utils.typing import CSR, Array, Matrix
-
-T = TypeVar("T")
-
-
-def map_csr_rows(function: Callable[[slice, Array], T], X: CSR) -> list[T]:
-    """Return ``function(rows, indptr)`` for slices of ``X``; ``indptr`` is that of the slice."""
-    return map_row_slices(
-        lambda rows: function(rows, X.indptr[rows.start : rows.stop + 1]), X.shape[0], X.nnz
-    )
 
 
 @compile_kernel()
@@ -94,26 +82,22 @@ def slice_rows(X: CSR, rows: slice) -> CSR:
     return _wrap_arrays(X.data[entries], X.indices[entries], indptr - indptr[0], shape)
 
 
+def get_row_arrays(X: CSR, rows: slice = slice(None)) -> tuple[Array, Array, Array]:
+    """Return ``data``, ``indices`` and the ``indptr`` of consecutive rows, for a kernel."""
+    start, stop, _ = rows.indices(X.shape[0])
+    return X.data, X.indices, X.indptr[start : stop + 1]
+
+
 def replace_data(X: CSR, data: Array) -> CSR:
     """Return a matrix with the pattern of ``X`` and other values."""
     return _build_canonical_csr(data, X.indices, X.indptr, X.shape)
-
-
-@compile_kernel()
-def _expand_rows(data: Array, indices: Array, indptr: Array, out: Array) -> None:
-    for i in range(len(out)):
-        for entry in range(np.uint64(indptr[i]), np.uint64(indptr[i + 1])):
-            out[i, np.uint32(indices[entry])] += data[entry]
 
 
 def to_dense(X: Matrix) -> Array:
     """Return ``X`` as a C-ordered float32 array, without a copy if it is one."""
     if not sp.issparse(X):
         return np.ascontiguousarray(X, dtype=np.float32)
-    X = X.astype(np.float32, copy=False).tocsr()
-    out = np.zeros(X.shape, np.float32)
-    map_csr_rows(lambda rows, indptr: _expand_rows(X.data, X.indices, indptr, out[rows]), X)
-    return out
+    return np.asarray(X.astype(np.float32, copy=False).toarray(order="C"))
 
 
 @compile_kernel()
@@ -145,17 +129,19 @@ def drop_zeros(X: CSR, columns: Array | None = None) -> CSR:
     column_map = np.full(X.shape[1], -1, np.int32)
     column_map[columns] = np.arange(len(columns))
     indptr = np.zeros(X.shape[0] + 1, np.int64)
-    map_csr_rows(
-        lambda rows, old: _count_entries(X.data, X.indices, old, column_map, indptr[1:][rows]), X
-    )
+
+    def count_rows(rows: slice) -> None:
+        _count_entries(*get_row_arrays(X, rows), column_map, indptr[1:][rows])
+
+    map_row_slices(count_rows, X.shape[0], X.nnz)
     np.cumsum(indptr, out=indptr)
     data, indices = np.empty(indptr[-1], X.dtype), np.empty(indptr[-1], np.int32)
 
-    def copy_rows(rows: slice, old: Array) -> None:
-        entries = slice(indptr[rows.start], indptr[rows.stop])
-        _filter_entries(X.data, X.indices, old[0], column_map, data[entries], indices[entries])
+    def copy_rows(rows: slice) -> None:
+        entries, first = slice(indptr[rows.start], indptr[rows.stop]), X.indptr[rows.start]
+        _filter_entries(X.data, X.indices, first, column_map, data[entries], indices[entries])
 
-    map_csr_rows(copy_rows, X)
+    map_row_slices(copy_rows, X.shape[0], X.nnz)
     return _build_canonical_csr(data, indices, indptr, (X.shape[0], len(columns)))
 
 
@@ -168,7 +154,9 @@ def take_columns(X: Matrix, columns: Array) -> CSR:
     if is_sorted:
         return X if is_complete else drop_zeros(X, columns)
     # Going through CSC sorts each row's indices in linear time.
-    parts = map_csr_rows(lambda rows, _: slice_rows(X, rows)[:, columns].tocsc().tocsr(), X)
+    parts = map_row_slices(
+        lambda rows: slice_rows(X, rows)[:, columns].tocsc().tocsr(), X.shape[0], X.nnz
+    )
     return parts[0] if len(parts) == 1 else sp.vstack(parts, format="csr")
 
 

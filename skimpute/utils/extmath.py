@@ -1,6 +1,6 @@
 """Dense linear algebra and elementwise routines."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import scipy.sparse as sp
@@ -8,6 +8,8 @@ import scipy.sparse as sp
 from skimpute.utils.conversion import to_dense
 from skimpute.utils.parallel import map_row_slices
 from skimpute.utils.typing import CSR, Array
+
+_BLOCK_ROWS = 32
 
 
 def safe_divide(numerator: Array | float, denominator: Array | float) -> Array:
@@ -44,6 +46,23 @@ def _sum_over_rows(function: Callable[[slice], Array], dense: Array) -> Array:
 def matmul(dense: Array, right: Array) -> Array:
     """Return ``dense @ right``, computed in threads."""
     return np.concatenate(map_row_slices(lambda rows: dense[rows] @ right, len(dense), dense.size))
+
+
+def matmul_by_row(features: Array, table: Array) -> Array:
+    """Return ``features @ table`` in float32, where no row's rounding depends on the other rows.
+
+    BLAS picks its kernel by the shape, so it is given blocks of one size.
+    """
+    padded = np.pad(to_dense(features), ((0, -len(features) % _BLOCK_ROWS), (0, 0)))
+    blocks = padded.reshape(-1, _BLOCK_ROWS, len(table)) @ to_dense(table)
+    return np.asarray(blocks.reshape(-1, table.shape[1])[: len(features)])
+
+
+def iter_group_chunks(labels: Array, size: int) -> Iterator[Array]:
+    """Yield row indices in nearly equal chunks of one group and at most ``size`` rows."""
+    for group in np.unique(labels):
+        rows = np.flatnonzero(labels == group)
+        yield from np.array_split(rows, -(-len(rows) // size))
 
 
 def transpose_matmul(dense: Array, right: Array) -> Array:
@@ -84,3 +103,13 @@ def build_depth_polynomial(totals: Array, reference: Array | None = None) -> Arr
     return np.vander(
         (depth - log_reference.mean()) / max(log_reference.std(), 0.01), 4, increasing=True
     )
+
+
+def combine_rows(table: Array, indices: Array, weights: Array) -> Array:
+    """Return ``sum(weights[:, k, None] * table[indices[:, k]] for k)``, in float32."""
+    indptr = np.arange(len(indices) + 1) * indices.shape[1]
+    selection = sp.csr_matrix(
+        (to_dense(weights).ravel(), indices.ravel(), indptr), (len(indices), len(table))
+    )
+    selection.check_format()
+    return np.asarray(selection @ to_dense(table))

@@ -5,9 +5,11 @@ import sys
 import threading
 import warnings
 from contextlib import suppress
+from functools import cache
 
 import numba
 import numpy as np
+from threadpoolctl import LibController, ThreadpoolController
 
 from skimpute.utils.typing import Array
 
@@ -35,6 +37,20 @@ class _ThreadingLayerGuard:
 _GUARD = _ThreadingLayerGuard()
 
 
+@cache
+def _launch_numba_threads() -> None:
+    """Launch numba's threads, which sets OpenMP's limit to all cores, and restore that limit."""
+
+    def list_runtimes() -> list[LibController]:
+        return list(ThreadpoolController().select(user_api="openmp").lib_controllers)
+
+    limits = {runtime.filepath: runtime.num_threads for runtime in list_runtimes()}
+    numba.get_num_threads()
+    for runtime in list_runtimes() if limits else ():
+        # numba can load a runtime of its own, which torch later shares.
+        runtime.set_num_threads(limits.get(runtime.filepath, min(limits.values())))
+
+
 def compute_umap(
     points: Array, neighbors: tuple[Array, Array], n_components: int, min_dist: float, seed: int
 ) -> Array:
@@ -50,6 +66,7 @@ def compute_umap(
         # neighbours rule out its own transform.
         warnings.filterwarnings("ignore", category=ImportWarning)
         warnings.filterwarnings("ignore", "precomputed_knn")
+        _launch_numba_threads()
         from umap import UMAP
 
         layout = UMAP(

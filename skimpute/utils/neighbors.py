@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.utils import gen_batches
 
-from skimpute.utils.conversion import map_csr_rows, to_csr
+from skimpute.utils.conversion import get_row_arrays, replace_data, to_csr
 from skimpute.utils.jit import check_sizes, compile_kernel
-from skimpute.utils.parallel import get_thread_count, map_in_threads
+from skimpute.utils.parallel import get_thread_count, map_in_threads, map_row_slices
 from skimpute.utils.state import register_state
 from skimpute.utils.typing import CSR, Array, Matrix
 
@@ -102,8 +102,10 @@ def _hash_rows(bits: Array, indices: Array, indptr: Array) -> Array:
 def hash_rows(X: Matrix) -> Array:
     """Return a 64-bit number per row, equal for rows whose float32 values are equal."""
     X = to_csr(X)
-    bits = np.ascontiguousarray(X.data).view(np.uint32)
-    return np.concatenate(map_csr_rows(lambda _, indptr: _hash_rows(bits, X.indices, indptr), X))
+    bits = replace_data(X, np.ascontiguousarray(X.data).view(np.uint32))
+    return np.concatenate(
+        map_row_slices(lambda rows: _hash_rows(*get_row_arrays(bits, rows)), X.shape[0], X.nnz)
+    )
 
 
 def lookup_row_hashes(known_hashes: Array, queries: Array) -> Array:
@@ -118,7 +120,7 @@ def lookup_row_hashes(known_hashes: Array, queries: Array) -> Array:
 @register_state(
     "neighbor_index",
     {"points": "rows _", "hashes": "rows"},
-    reveals=lambda index: (
+    describe_training_data=lambda index: (
         "" if index.hashes is None else "the coordinates and counts of single cells"
     ),
 )

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
@@ -14,7 +14,6 @@ from sklearn.utils import gen_even_slices
 
 from skimpute.utils.blas import get_blas_threads, limit_blas_threads
 
-S = TypeVar("S")
 T = TypeVar("T")
 
 #: Each thread holds one chunk's working arrays, so the default thread count is bounded.
@@ -130,11 +129,12 @@ def use_threads(n_jobs: int | None) -> Iterator[None]:
 
 
 def map_in_threads(
-    function: Callable[[S], T], items: Iterable[S], n_jobs: int | None, max_pending: int = 0
+    function: Callable[[Any], T], items: Iterable[Any], n_jobs: int | None = None
 ) -> Iterator[T]:
     """Yield ``function(item)`` for each item, in order, computed in threads.
 
-    However slowly results are consumed, only two per thread are pending, or ``max_pending``.
+    A collection is submitted at once. Of an iterator, only two items per thread are pending,
+    however slowly the results are consumed.
     """
     if get_thread_count(n_jobs) == 1:
         for item in items:
@@ -145,10 +145,11 @@ def map_in_threads(
         return
     pending: deque[Future[T]] = deque()
     with _open_scheduler(n_jobs) as scheduler:
+        max_pending = len(items) if isinstance(items, Sized) else 2 * scheduler.thread_count
         try:
             for item in items:
                 pending.append(scheduler.submit(partial(function, item)))
-                if len(pending) >= max(2 * scheduler.thread_count, max_pending):
+                if len(pending) >= max_pending:
                     yield scheduler.wait_for_first(pending)
             while pending:
                 yield scheduler.wait_for_first(pending)
@@ -156,27 +157,17 @@ def map_in_threads(
             scheduler.cancel(pending)
 
 
-def compute_in_threads(function: Callable[[S], T], items: Iterable[S]) -> list[T]:
-    """Return ``function(item)`` for all items, computed in threads."""
-    items = list(items)
-    if len(items) < 2:
-        return list(map(function, items))
-    return list(map_in_threads(function, items, None, len(items)))
-
-
-def run_concurrently(*functions: Callable[[], Any]) -> list[Any]:
-    """Return the results of independent ``functions``, computed in threads."""
-    return compute_in_threads(lambda function: function(), functions)
-
-
-def map_row_slices(function: Callable[[slice], T], n_rows: int, n_entries: int) -> list[T]:
+def map_row_slices(
+    function: Callable[[slice], T], n_rows: int, n_entries: int, cost: float = 1
+) -> list[T]:
     """Return ``function(rows)`` for consecutive slices of a matrix, computed in threads.
 
     The slices depend on the matrix and not on the thread count, so a sum of the results is
-    reproducible.
+    reproducible. ``cost`` is the time per entry, relative to that of a sparse product.
     """
-    n_tasks = max(int(min(n_entries // _MIN_TASK_ENTRIES, n_rows, _MAX_DEFAULT_THREADS)), 1)
-    if n_tasks == 1:
+    n_tasks = int(min(cost * n_entries // _MIN_TASK_ENTRIES, n_rows, _MAX_DEFAULT_THREADS))
+    if n_tasks < 2:
         return [function(slice(0, n_rows))]
     # A power of two divides evenly among the usual thread counts.
-    return compute_in_threads(function, gen_even_slices(n_rows, 2 ** (n_tasks.bit_length() - 1)))
+    slices = gen_even_slices(n_rows, 2 ** (n_tasks.bit_length() - 1))
+    return list(map_in_threads(function, list(slices)))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 from numba.extending import intrinsic, models, register_model
 
 from skimpute.utils.typing import Array
@@ -95,49 +95,6 @@ def store_row(_: Any, matrix: Any, index: Any, row: Any) -> Any:
     return types.void(_MATRIX, types.intp, row), generate
 
 
-def _locate_segment(context: Any, builder: Any, arguments: Any, row: _Row) -> tuple[Any, Any, Any]:
-    """Return a segment's pointer, its size in bytes, and whether the matrix holds all of it."""
-    matrix, index, start = arguments[:3]
-    array = context.make_array(_MATRIX)(context, builder, matrix)
-    n_columns = builder.extract_value(array.shape, 1)
-    pointer = builder.gep(array.data, [builder.add(builder.mul(index, n_columns), start)])
-    size = builder.sub(n_columns, start)
-    is_whole = builder.icmp_signed(">=", size, size.type(row.size))
-    vector_pointer = builder.bitcast(pointer, context.get_value_type(row).as_pointer())
-    return vector_pointer, builder.mul(size, size.type(4)), is_whole
-
-
-@intrinsic
-def load_segment(_: Any, matrix: Any, index: Any, start: Any, width: Any) -> Any:
-    """The values from ``matrix[index, start]`` on, padded with zeros."""
-    row = _Row(_VECTOR_SIZE * len(width))
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        pointer, n_bytes, is_whole = _locate_segment(context, builder, arguments, row)
-        buffer = cgutils.alloca_once(builder, context.get_value_type(row))
-        with builder.if_then(builder.not_(is_whole), likely=False):
-            builder.store(context.get_value_type(row)(None), buffer)
-            cgutils.raw_memcpy(builder, buffer, pointer, n_bytes, 1)
-        return builder.load(builder.select(is_whole, pointer, buffer), align=4)
-
-    return row(_MATRIX, types.intp, types.intp, width), generate
-
-
-@intrinsic
-def store_segment(_: Any, matrix: Any, index: Any, start: Any, row: Any) -> Any:
-    """Write ``row`` from ``matrix[index, start]`` on, up to the last column."""
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        pointer, n_bytes, is_whole = _locate_segment(context, builder, arguments, row)
-        buffer = cgutils.alloca_once(builder, context.get_value_type(row))
-        builder.store(arguments[3], builder.select(is_whole, pointer, buffer), align=4)
-        with builder.if_then(builder.not_(is_whole), likely=False):
-            cgutils.raw_memcpy(builder, pointer, buffer, n_bytes, 1)
-        return context.get_dummy_value()
-
-    return types.void(_MATRIX, types.intp, types.intp, row), generate
-
-
 @intrinsic
 def add_scaled(_: Any, total: Any, row: Any, scale: Any) -> Any:
     """``total + row * scale``."""
@@ -169,19 +126,3 @@ def dot_rows(_: Any, first: Any, second: Any) -> Any:
         return builder.extract_element(sums, _INDEX(0))
 
     return types.float32(first, first), generate
-
-
-@intrinsic
-def multiply_rows(_: Any, first: Any, second: Any) -> Any:
-    """``first * second``."""
-    return first(first, first), lambda _, builder, __, arguments: builder.fmul(*arguments)
-
-
-@intrinsic
-def clip_row(_: Any, row: Any, floor: Any) -> Any:
-    """``np.maximum(row, floor)``; NaN in ``row`` is kept."""
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", *arguments), arguments[1], arguments[0])
-
-    return row(row, row), generate

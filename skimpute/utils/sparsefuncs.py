@@ -5,12 +5,15 @@ that a cell gets the same result in any chunk of rows.
 """
 
 from collections.abc import Callable
+from functools import partial, reduce
+from operator import iadd
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
+from sklearn.utils import gen_batches
 
-from skimpute.utils.conversion import map_csr_rows, replace_data
+from skimpute.utils.conversion import get_row_arrays, replace_data, slice_rows
 from skimpute.utils.extmath import safe_divide
 from skimpute.utils.jit import check_sizes, compile_kernel
 from skimpute.utils.parallel import map_row_slices
@@ -27,6 +30,8 @@ from skimpute.utils.typing import CSR, Array, Matrix
 
 #: Wider rows of a product would not fit in registers, and each width is compiled separately.
 _MAX_ROW_SIZE = 64
+#: Dense entries that stay in the processor's cache.
+_STEP_ENTRIES = 2**20
 
 
 @compile_kernel(fastmath={"reassoc"})
@@ -50,7 +55,8 @@ def compute_row_totals(X: Matrix) -> Array:
         map_row_slices(
             lambda rows: _sum_rows(data, indptr[rows.start : rows.stop + 1]),
             X.shape[0],
-            len(data) // 8,
+            len(data),
+            cost=1 / 8,
         )
     )
 
@@ -78,34 +84,20 @@ def _sum_powers(data: Array, indices: Array, indptr: Array, weight: Array, n_gen
     return sums
 
 
-@compile_kernel()
-def _sum_values(data: Array, indices: Array, indptr: Array, weight: Array, n_genes: int) -> Array:
-    sums = np.zeros(n_genes)
-    for i in range(len(weight)):
-        row_weight = weight[i]
-        for entry in range(np.uint64(indptr[i]), np.uint64(indptr[i + 1])):
-            sums[np.uint32(indices[entry])] += row_weight * data[entry]
-    return sums
-
-
-def _sum_columns(kernel: Callable[..., Array], X: CSR, weight: Array | None) -> Array:
-    weight = np.ones(X.shape[0]) if weight is None else weight
-    check_sizes(X.shape[0], len(weight))
-    sums = map_csr_rows(
-        lambda rows, indptr: kernel(X.data, X.indices, indptr, weight[rows], X.shape[1]), X
-    )
-    return np.asarray(sum(sums))
-
-
 def compute_gene_means(X: CSR, weight: Array | None = None) -> Array:
     """Return the ``mean`` of `compute_gene_moments` alone."""
-    return _sum_columns(_sum_values, X, weight) / max(X.shape[0], 1)
+    return compute_gene_moments(X, weight).mean
 
 
 def compute_gene_moments(X: CSR, weight: Array | None = None) -> GeneMoments:
     """Return the genes' moments, given cell weights of mean 1."""
     n_cells = X.shape[0]
-    detected, total, squares, _ = _sum_columns(_sum_powers, X, weight).T
+    weight = np.ones(n_cells) if weight is None else weight
+    check_sizes(n_cells, len(weight))
+    sums = map_row_slices(
+        lambda rows: _sum_powers(*get_row_arrays(X, rows), weight[rows], X.shape[1]), n_cells, X.nnz
+    )
+    detected, total, squares, _ = np.sum(sums, axis=0).T
     mean = total / max(n_cells, 1)
     squared_deviations = squares - total * mean
     # Remove the cancellation error of constant genes.
@@ -124,48 +116,39 @@ def _matmul_csr(
         store_row(out, i, total)
 
 
+def _map_column_blocks(function: Callable[[Array], Array], right: Array) -> Array:
+    """Return the joined results of ``function`` for blocks of columns, padded by `pad_rows`."""
+    blocks = np.hsplit(right, range(_MAX_ROW_SIZE, right.shape[1], _MAX_ROW_SIZE))
+    results = [function(pad_rows(block))[:, : block.shape[1]] for block in blocks]
+    return results[0] if len(results) == 1 else np.hstack(results)
+
+
 def sparse_dense_matmul(X: CSR, right: Array) -> Array:
     """Return ``X @ right`` in float32; vectorised, and several times faster than SciPy's."""
     check_sizes(X.shape[1], len(right))
-    if right.shape[1] > _MAX_ROW_SIZE:
-        return np.hstack([sparse_dense_matmul(X, block) for block in _split_columns(right)])
-    padded, out = pad_rows(right), allocate_rows(X.shape[0], right.shape[1])
-    width = get_width(padded)
-    map_csr_rows(
-        lambda rows, indptr: _matmul_csr(X.data, X.indices, indptr, padded, out[rows], width), X
-    )
-    return out[:, : right.shape[1]]
 
+    def multiply_block(block: Array) -> Array:
+        out, width = allocate_rows(X.shape[0], block.shape[1]), get_width(block)
+        map_row_slices(
+            lambda rows: _matmul_csr(*get_row_arrays(X, rows), block, out[rows], width),
+            len(out),
+            X.nnz,
+        )
+        return out
 
-def _split_columns(matrix: Array) -> list[Array]:
-    return np.hsplit(matrix, range(_MAX_ROW_SIZE, matrix.shape[1], _MAX_ROW_SIZE))
-
-
-@compile_kernel()
-def _sum_groups(
-    data: Array, indices: Array, indptr: Array, rows: Array, labels: Array, out: Array
-) -> None:
-    for i in rows:
-        row = out[labels[i]]
-        for entry in range(np.uint64(indptr[i]), np.uint64(indptr[i + 1])):
-            row[np.uint32(indices[entry])] += data[entry]
+    return _map_column_blocks(multiply_block, right)
 
 
 def compute_group_sums(X: CSR, labels: Array, n_groups: int) -> Array:
     """Return the groups x genes sums of the rows of ``X``; ``labels`` are below ``n_groups``."""
     if len(labels) != X.shape[0] or labels.max(initial=0) >= n_groups:
         raise ValueError(f"Expected {X.shape[0]} labels below {n_groups}, one for each cell.")
-    out, labels = np.zeros((n_groups, X.shape[1])), labels.astype(np.int64)
-    # In this order, a group's sums stay in the processor's cache, and belong to one task.
     order = np.argsort(labels, kind="stable")
-    offsets = np.append(0, np.searchsorted(labels[order], np.arange(n_groups), side="right"))
-
-    def sum_groups(groups: slice) -> None:
-        rows = order[offsets[groups.start] : offsets[groups.stop]]
-        _sum_groups(X.data, X.indices, X.indptr, rows, labels, out)
-
-    map_row_slices(sum_groups, n_groups, X.nnz)
-    return out
+    rows = X[order]
+    # The rows of a group become one row with repeated columns, which toarray sums.
+    indptr = rows.indptr[np.searchsorted(labels[order], np.arange(n_groups + 1))]
+    merged = sp.csr_matrix((rows.data.astype(float), rows.indices, indptr), (n_groups, X.shape[1]))
+    return np.asarray(merged.toarray())
 
 
 @compile_kernel()
@@ -189,11 +172,12 @@ def scale_entries(X: CSR, row_factors: Array, column_factors: Array) -> CSR:
     check_sizes(X.shape[1], len(column_factors))
     row_factors, data = _cast_factors(row_factors, X.dtype), np.empty_like(X.data)
     column_factors = _cast_factors(column_factors, X.dtype)
-    map_csr_rows(
-        lambda rows, indptr: _scale_entries(
-            X.data, X.indices, indptr, row_factors[rows], column_factors, data
+    map_row_slices(
+        lambda rows: _scale_entries(
+            *get_row_arrays(X, rows), row_factors[rows], column_factors, data
         ),
-        X,
+        X.shape[0],
+        X.nnz,
     )
     return replace_data(X, data)
 
@@ -214,18 +198,9 @@ def to_fractions(X: Matrix) -> Matrix:
     return scale_rows(X, safe_divide(1, compute_row_totals(X)))
 
 
-@compile_kernel()
-def _clip_entries(data: Array, indices: Array, indptr: Array, bounds: Array, out: Array) -> None:
-    for entry in range(np.uint64(indptr[0]), np.uint64(indptr[-1])):
-        out[entry] = min(data[entry], bounds[np.uint32(indices[entry])])
-
-
 def clip_columns(X: CSR, upper_bounds: Array) -> CSR:
     """Return ``X`` with each column's values limited to its bound."""
-    check_sizes(X.shape[1], len(upper_bounds))
-    data = np.empty_like(X.data)
-    map_csr_rows(lambda _, indptr: _clip_entries(X.data, X.indices, indptr, upper_bounds, data), X)
-    return replace_data(X, data)
+    return replace_data(X, np.minimum(X.data, upper_bounds.take(X.indices)))
 
 
 def compute_pooled_profile(counts: CSR, weight: Array | None = None) -> Array:
@@ -248,72 +223,35 @@ def _matmul_transposed_csr(
 def sparse_transpose_matmul(X: CSR, right: Array) -> Array:
     """Return ``X.T @ right`` in float32, without converting ``X`` to CSC."""
     check_sizes(X.shape[0], len(right))
-    if right.shape[1] > _MAX_ROW_SIZE:
-        return np.hstack([sparse_transpose_matmul(X, block) for block in _split_columns(right)])
-    padded = pad_rows(right)
 
-    def multiply_slice(rows: slice, indptr: Array) -> Array:
-        out = allocate_rows(X.shape[1], right.shape[1])
-        _matmul_transposed_csr(X.data, X.indices, indptr, padded[rows], out, get_width(out))
+    def multiply_slice(block: Array, rows: slice) -> Array:
+        out = allocate_rows(X.shape[1], block.shape[1])
+        _matmul_transposed_csr(*get_row_arrays(X, rows), block[rows], out, get_width(out))
         return out
 
-    return np.asarray(sum(map_csr_rows(multiply_slice, X)))[:, : right.shape[1]]
+    def multiply_block(block: Array) -> Array:
+        return reduce(iadd, map_row_slices(partial(multiply_slice, block), len(block), X.nnz))
 
-
-@compile_kernel()
-def _mark_zeros(indices: Array, indptr: Array, genes: Array, mask: Array) -> None:
-    for i in range(len(mask)):
-        for j in range(len(genes)):
-            mask[i, j] = genes[j]
-        for entry in range(np.uint64(indptr[i]), np.uint64(indptr[i + 1])):
-            mask[i, np.uint32(indices[entry])] = False
+    return _map_column_blocks(multiply_block, right)
 
 
 def mask_zeros(X: CSR, genes: Array) -> Array:
     """Return the dense mask of the zeros of a canonical ``X``, in the genes of a boolean mask."""
-    check_sizes(X.shape[1], len(genes))
-    mask = np.empty(X.shape, bool)
-    map_csr_rows(lambda rows, indptr: _mark_zeros(X.indices, indptr, genes, mask[rows]), X)
-    return mask
-
-
-@compile_kernel()
-def _match_entries(
-    data: Array, indices: Array, indptr: Array, columns: Array, row_ends: Array, out: Array
-) -> None:
-    for i in range(len(indptr) - 1):
-        entry = indptr[i]
-        for target in range(row_ends[i], row_ends[i + 1]):
-            while entry < indptr[i + 1] and indices[entry] < columns[target]:
-                entry += 1
-            if entry < indptr[i + 1] and indices[entry] == columns[target]:
-                out[target] = data[entry]
-
-
-@compile_kernel()
-def _gather_entries(dense: Array, indices: Array, indptr: Array, out: Array) -> None:
-    for i in range(len(dense)):
-        for entry in range(np.uint64(indptr[i]), np.uint64(indptr[i + 1])):
-            out[entry] = dense[i, np.uint32(indices[entry])]
+    is_stored = replace_data(X, np.ones(X.nnz, bool)).toarray()
+    return np.asarray(np.less(is_stored, genes, out=is_stored))
 
 
 def take_entries(values: Matrix, pattern: CSR) -> Array:
-    """Return ``values`` at the stored entries of ``pattern``; a CSR matrix must be canonical.
-
-    SciPy's indexing can scan an entire row for each entry.
-    """
-    if not sp.issparse(values):
-        check_sizes(len(values), pattern.shape[0])
-        check_sizes(values.shape[1], pattern.shape[1])
-        out = np.empty(pattern.nnz, values.dtype)
-        map_csr_rows(
-            lambda rows, indptr: _gather_entries(values[rows], pattern.indices, indptr, out),
-            pattern,
+    """Return ``values`` at the stored entries of ``pattern``."""
+    check_sizes(values.shape[1], pattern.shape[1])
+    if sp.issparse(values):
+        # SciPy's indexing can scan an entire row for each entry.
+        steps = gen_batches(pattern.shape[0], max(_STEP_ENTRIES // pattern.shape[1], 1))
+        return np.concatenate(
+            [take_entries(slice_rows(values, s).toarray(), slice_rows(pattern, s)) for s in steps]
         )
-        return out
-    out = np.zeros(pattern.nnz, values.dtype)
-    _match_entries(values.data, values.indices, values.indptr, pattern.indices, pattern.indptr, out)
-    return out
+    offsets = np.repeat(np.arange(len(values)) * values.shape[1], np.diff(pattern.indptr))
+    return np.asarray(values.take(offsets + pattern.indices))
 
 
 def reduce_rows(function: np.ufunc, X: CSR, values: Array) -> Array:

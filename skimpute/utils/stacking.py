@@ -88,7 +88,7 @@ def overwrite_entries(default: CSR, rows: Array, columns: Array, values: Matrix)
 
 
 def scatter_rows(
-    arrays: dict[str, Array], n_rows: int, rows: Array, values: dict[str, Array]
+    arrays: dict[Any, Any], n_rows: int, rows: Array, values: dict[Any, Array]
 ) -> None:
     """Set the ``rows`` of each of the ``arrays``; a new one starts as ``n_rows`` rows of zeros."""
     for name, array in values.items():

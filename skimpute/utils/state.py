@@ -7,7 +7,8 @@ is, except that the registered objects inside an estimator are converted.
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,13 +21,18 @@ State = dict[str, Any]
 TYPE_KEY = "__type__"
 
 
+class NewerStateError(ValueError):
+    """A state has an identifier or a version that this release does not know."""
+
+
 class Schema(NamedTuple):
     """The arguments of `register_state`."""
 
     cls: Any
     identifier: str
     fields: Mapping[str, str]
-    reveals: str | Callable[[Any], str]
+    describe_training_data: Callable[[Any], str]
+    non_finite: Mapping[str, float]
     migrations: Sequence[Callable[[State], State]]
 
     @property
@@ -42,7 +48,8 @@ def register_state(
     identifier: str,
     fields: Mapping[str, str] | None = None,
     *,
-    reveals: str | Callable[[Any], str] = "",
+    describe_training_data: Callable[[Any], str] = lambda _: "",
+    non_finite: Mapping[str, float] | None = None,
     migrations: Sequence[Callable[[State], State]] = (),
 ) -> Callable[[T], T]:
     """Return a class decorator that makes the class storable.
@@ -57,8 +64,10 @@ def register_state(
         names; ``_`` is any size. ``"=rows"`` is an integer of that size, ``"rows < genes"`` holds
         indices, and ``""`` is unchecked. The fields of a dataclass or named tuple are always
         stored.
-    reveals : str or callable
-        What an instance holds of single cells, if anything.
+    describe_training_data : callable
+        Returns what an instance holds of single cells or of their counts, if anything.
+    non_finite : dict of str to float
+        The fields that may hold infinity or NaN, and which of the two.
     migrations : sequence of callable
         The first maps a state of version 1 to one of version 2, and so on.
     """
@@ -68,7 +77,9 @@ def register_state(
         if dataclasses.is_dataclass(cls):
             names = [field.name for field in dataclasses.fields(cls)]
         shapes = dict.fromkeys(names, "") | dict(fields or {})
-        SCHEMAS[cls] = SCHEMAS[identifier] = Schema(cls, identifier, shapes, reveals, migrations)
+        SCHEMAS[cls] = SCHEMAS[identifier] = Schema(
+            cls, identifier, shapes, describe_training_data, non_finite or {}, migrations
+        )
         return cls
 
     return register
@@ -86,27 +97,25 @@ def map_children(value: Any, function: Callable[[Any], Any]) -> Any:
     return value
 
 
-def to_state(value: Any, revealed: set[str] | None = None) -> Any:
-    """Return the plain state of ``value``; ``revealed`` collects what it holds of single cells."""
-    revealed = set() if revealed is None else revealed
+def to_state(value: Any, training_data: set[str] | None = None) -> Any:
+    """Return the plain state of ``value``; ``training_data`` collects what it holds of cells."""
+    training_data = set() if training_data is None else training_data
     if (schema := SCHEMAS.get(type(value))) is None:
         if isinstance(value, BaseEstimator):
-            revealed.add(f"whatever {type(value).__name__} keeps of its training cells")
-        return map_children(value, lambda member: to_state(member, revealed))
+            training_data.add(f"whatever {type(value).__name__} keeps of its training cells")
+        return map_children(value, lambda member: to_state(member, training_data))
     fields = {
         name.strip("_"): getattr(value, name) for name in schema.fields if hasattr(value, name)
     }
-    reveals = schema.reveals(value) if callable(schema.reveals) else schema.reveals
-    # An unfitted estimator has only its class's constants.
-    if reveals and (isinstance(value, tuple) or not set(schema.fields).isdisjoint(vars(value))):
-        revealed.add(reveals)
+    if description := schema.describe_training_data(value):
+        training_data.add(description)
     params = value.get_params(deep=False) if isinstance(value, BaseEstimator) else {}
     params = {name: _simplify_parameter(name, parameter) for name, parameter in params.items()}
     return {
         TYPE_KEY: schema.identifier,
         "version": schema.version,
-        "params": to_state(params, revealed),
-        "fields": to_state(fields, revealed),
+        "params": to_state(params, training_data),
+        "fields": to_state(fields, training_data),
     }
 
 
@@ -122,12 +131,12 @@ def _simplify_parameter(name: str, value: Any) -> Any:
 
 
 def from_state(state: Any) -> Any:
-    """Invert `to_state`, after migrating each state and checking its shapes."""
+    """Invert `to_state`, after migrating each state and checking its fields."""
     if type(state) is not dict or TYPE_KEY not in state:
         return map_children(state, from_state)
     schema = SCHEMAS.get(state[TYPE_KEY])
     if schema is None or not 1 <= state["version"] <= schema.version:
-        raise ValueError(
+        raise NewerStateError(
             f"The model has a component {state[TYPE_KEY]!r} of version {state['version']}, which "
             "this release cannot read. Upgrade skimpute."
         )
@@ -135,7 +144,11 @@ def from_state(state: Any) -> Any:
         state = migrate(state)
     names = {name.strip("_"): name for name in schema.fields}
     fields = {names[key]: from_state(value) for key, value in state["fields"].items()}
+    _check_complete(schema, fields, state["params"])
     _check_shapes(schema, fields)
+    for name, value in fields.items():
+        if not _is_finite(value, schema.non_finite.get(name, 0.0)):
+            raise OSError(f"{schema.identifier}.{name.strip('_')} has values that are not finite")
     if issubclass(schema.cls, tuple) or dataclasses.is_dataclass(schema.cls):
         return schema.cls(**fields)
     is_estimator = issubclass(schema.cls, BaseEstimator)
@@ -144,6 +157,51 @@ def from_state(state: Any) -> Any:
     )
     vars(value).update(fields)
     return value
+
+
+def _check_complete(schema: Schema, fields: Mapping[str, Any], params: Mapping[str, Any]) -> None:
+    """Raise if a default would replace a missing value. An estimator may lack fitted attributes."""
+    required, present = set(schema.fields), {*fields, *params}
+    if issubclass(schema.cls, BaseEstimator):
+        required = {name for name in required if hasattr(schema.cls, name)}
+        required |= set(inspect.signature(schema.cls).parameters)
+    if missing := required - present:
+        raise OSError(f"{schema.identifier} lacks {', '.join(sorted(missing))}")
+
+
+def _is_finite(value: Any, exception: float) -> bool:
+    if type(value) in (list, tuple):
+        return all(_is_finite(member, exception) for member in value)
+    if not isinstance(value, float | np.ndarray) or np.asarray(value).dtype.kind != "f":
+        return True
+    others = np.asarray(value)[~np.isfinite(value)]
+    return np.array_equal(others, np.full(len(others), exception), equal_nan=True)
+
+
+def freeze_arrays(value: Any) -> None:
+    """Make the arrays within containers and registered objects read-only."""
+    members: Iterable[Any] = ()
+    if isinstance(value, np.ndarray):
+        value.flags.writeable = False
+    elif isinstance(value, list | tuple | dict):
+        members = value.values() if isinstance(value, dict) else value
+    elif type(value) in SCHEMAS:
+        members = vars(value).values()
+    for member in members:
+        freeze_arrays(member)
+
+
+def rename_fields(**names: str) -> Callable[[State], State]:
+    """Return the migration that renames fields, from each keyword to its value."""
+    return lambda state: (
+        state
+        | {"fields": {names.get(name, name): value for name, value in state["fields"].items()}}
+    )
+
+
+def build_state(identifier: str, **fields: Any) -> State:
+    """Return the state of version 1 of an object without parameters, for a migration."""
+    return {TYPE_KEY: identifier, "version": 1, "params": {}, "fields": fields}
 
 
 def _check_shapes(schema: Schema, fields: Mapping[str, Any]) -> None:
@@ -166,7 +224,7 @@ def _check_shapes(schema: Schema, fields: Mapping[str, Any]) -> None:
                     value.dtype.kind in "iu" and 0 <= value.min() <= value.max() < sizes[bound]
                 )
             if not is_valid:
-                raise ValueError(
-                    f"The model is damaged: {schema.identifier}.{name.strip('_')} has the shape "
-                    f"{shape}; expected ({specs[name]}) with {sizes}."
+                raise OSError(
+                    f"{schema.identifier}.{name.strip('_')} has the shape "
+                    f"{shape}; expected ({specs[name]}) with {sizes}"
                 )

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
-from sklearn.utils import check_array, check_scalar
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags, check_array, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skimpute.utils.conversion import to_csr, to_dense
@@ -24,7 +25,7 @@ class NotCountsError(ValueError):
     """The values are not raw counts."""
 
     @property
-    def finding(self) -> str:
+    def message_summary(self) -> str:
         """The first sentence of the message: what was found, without the advice."""
         return str(self).partition(". ")[0]
 
@@ -36,8 +37,7 @@ def check_values(X: Matrix, cells: Array | range | None = None) -> None:
     def is_valid(rows: slice) -> bool:
         return bool(values[rows].min() >= 0 and values[rows].max() <= MAX_VALUE)
 
-    # An entry takes an eighth of the time that `map_row_slices` assumes.
-    if values.size == 0 or all(map_row_slices(is_valid, len(values), values.size // 8)):
+    if values.size == 0 or all(map_row_slices(is_valid, len(values), values.size, cost=1 / 8)):
         return
     first_invalid = int(np.argmin((values >= 0) & (values <= MAX_VALUE)))
     if sp.issparse(X):
@@ -214,3 +214,23 @@ def import_extra(name: str, extra: str) -> ModuleType:
         raise ImportError(
             f"This needs the library {name}. Install it with: pip install 'skimpute[{extra}]'"
         ) from error
+
+
+class CountsInputMixin:
+    """Sets scikit-learn's tags for non-negative input, sparse or dense."""
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()  # type: ignore[misc]
+        tags.input_tags.sparse = tags.input_tags.positive_only = True
+        if tags.transformer_tags is not None:
+            tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags
+
+
+def is_fitted(step: Estimator) -> bool:
+    """Return whether ``step`` is fitted, or needs no fit."""
+    try:
+        check_is_fitted(step)
+    except (NotFittedError, AttributeError, TypeError):
+        return False
+    return True

@@ -11,8 +11,8 @@ from sklearn.cluster import KMeans
 
 from skimpute import CPARIImputer, TsImputer, impute
 from skimpute._anndata._batch_keys import is_batch_name
+from skimpute.adapters import METHODS
 from skimpute.datasets import make_counts
-from skimpute.imputers import METHODS
 from tests.helpers import assert_close, get_reference_path, make_small_adata, make_small_counts
 from tests.measures import compute_fractions, compute_retained_effects
 

@@ -13,8 +13,8 @@ from sklearn.model_selection import GridSearchCV
 
 from skimpute import IDWSmoother, StackingDenoiser, TsImputer, impute
 from skimpute._anndata import _dask_writer, plan_fit
+from skimpute.adapters import METHODS
 from skimpute.cli import main
-from skimpute.imputers import METHODS
 from skimpute.metrics import molecule_scorer
 from tests.helpers import assert_close, list_files, make_small_adata
 

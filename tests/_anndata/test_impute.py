@@ -16,8 +16,8 @@ from sklearn.preprocessing import FunctionTransformer
 
 import skimpute
 from skimpute import LogNormalizer, StackingDenoiser, TsImputer, impute
+from skimpute.adapters import METHODS
 from skimpute.datasets import make_counts
-from skimpute.imputers import METHODS
 from skimpute.io import _backed_matrix
 from skimpute.metrics import masking_scorer
 from tests.helpers import TRANSFORMS, assert_close, make_small_adata, to_array

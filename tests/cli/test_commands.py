@@ -20,18 +20,16 @@ import scanpy
 import scipy.sparse as sp
 
 import skimpute
+from skimpute.adapters import METHODS
+from skimpute.core import FittedModel
 from skimpute.datasets import make_counts
-from skimpute.imputers import METHODS, FittedModel
-from skimpute.imputers._imputer_model import ImputerModel
-from skimpute.imputers.stacking._uncertainty import PosteriorModel
 from skimpute.io._store import append_chunk
 from skimpute.utils import compile_kernel
 from tests.helpers import assert_close, get_reference_path, list_files, to_array
 
 
 def use_small_chunks(monkeypatch):
-    for model_class in (FittedModel, PosteriorModel, ImputerModel):
-        monkeypatch.setattr(model_class, "chunk_size", 32)
+    monkeypatch.setattr(FittedModel, "chunk_size", 32)
 
 
 @pytest.fixture

@@ -23,12 +23,11 @@ from skimpute import (
     MedianDropoutDetector,
     ZINBDropoutDetector,
 )
-from skimpute.base import CellFeatures
 from skimpute.components.candidates import PoissonLowRank
 from skimpute.components.partitioners._consensus import Consensus, count_blocks
 from skimpute.components.smoothers import _network
 from skimpute.datasets import make_counts
-from skimpute.utils import check_component, compute_row_totals, to_csr
+from skimpute.utils import CellFeatures, check_component, compute_row_totals, to_csr
 from tests.helpers import assert_close, make_small_counts, make_tenfold_depth_counts, to_array
 
 X, GROUPS = make_small_counts(300)

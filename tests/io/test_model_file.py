@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import subprocess
 import sys
 import zipfile
@@ -26,12 +27,13 @@ from skimpute import (
     load_model,
     save_model,
 )
-from skimpute.imputers import METHODS
+from skimpute.adapters import METHODS
 from skimpute.io.models._file import MODEL_FORMAT_VERSION
 from tests.helpers import (
     IMPUTER_CLASSES,
     assert_close,
     get_reference_path,
+    load_reference_dataset,
     make_continuous_counts,
     make_small_adata,
     make_small_counts,
@@ -60,8 +62,9 @@ def test_released_formats_reproduce_their_output(path):
 
 
 @pytest.mark.slow
-def test_stored_samples_of_format_1_reproduce_their_output(tmp_path):
-    paths = sorted(get_reference_path("stored", "models_v1").glob("*.skimpute"))
+@pytest.mark.parametrize("directory", ["models_v1", "models_v2"])
+def test_stored_samples_reproduce_their_output(directory, tmp_path):
+    paths = sorted(get_reference_path("stored", directory).glob("*.skimpute"))
     assert len(paths) >= 6
     for path in paths:
         stored, model = np.load(path.with_suffix(".npz")), load_model(path)
@@ -119,18 +122,119 @@ def test_loading_a_denoiser_imports_neither_torch_nor_skops():
     )
 
 
-def test_array_of_another_shape_is_rejected(tmp_path):
-    with zipfile.ZipFile(FIXTURES / "v2_stacking.skimpute") as archive:
-        manifest, arrays = (
-            archive.read("metadata.json"),
-            dict(np.load(io.BytesIO(archive.read("arrays.npz")))),
-        )
-    np.savez(buffer := io.BytesIO(), **arrays | {"3": arrays["3"][1:]})
-    with zipfile.ZipFile(tmp_path / "a.skimpute", "w") as archive:
-        archive.writestr("metadata.json", manifest)
+def read_archive(path):
+    with zipfile.ZipFile(path) as archive:
+        arrays = dict(np.load(io.BytesIO(archive.read("arrays.npz"))))
+        return json.loads(archive.read("metadata.json")), arrays
+
+
+def write_archive(path, manifest, arrays):
+    np.savez(buffer := io.BytesIO(), **arrays)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("metadata.json", json.dumps(manifest))
         archive.writestr("arrays.npz", buffer.getvalue())
+    return path
+
+
+def test_array_of_another_shape_is_rejected(tmp_path):
+    manifest, arrays = read_archive(FIXTURES / "v2_stacking.skimpute")
+    path = write_archive(tmp_path / "a.skimpute", manifest, arrays | {"3": arrays["3"][1:]})
     with pytest.raises(ValueError, match=r"damaged.*shape"):
-        load_model(tmp_path / "a.skimpute")
+        load_model(path)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_nan_in_any_array_is_rejected(method, tmp_path):
+    manifest, arrays = read_archive(FIXTURES / f"v2_{method}.skimpute")
+    names = [name for name, array in arrays.items() if array.dtype.kind == "f" and array.size]
+    assert len(names) > 10
+    for name in names:
+        damaged = arrays[name].copy()
+        damaged.flat[-1] = np.nan
+        with pytest.raises(ValueError, match="damaged"):
+            load_model(write_archive(tmp_path / "a.skimpute", manifest, arrays | {name: damaged}))
+
+
+def iter_entries(node):
+    """Yield each object of a manifest with each of its keys; of a list, only the first member's."""
+    if isinstance(node, list) and node:
+        yield from iter_entries(node[0])
+    elif isinstance(node, dict) and "__kind__" not in node:
+        for key in list(node):
+            yield node, key
+            yield from iter_entries(node[key])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_deleted_manifest_key_never_changes_the_result(method, tmp_path):
+    manifest, arrays = read_archive(path := FIXTURES / f"v2_{method}.skimpute")
+    stored, errors = np.load(path.with_suffix(".npz")), []
+    for node, key in iter_entries(manifest["state"]):
+        original = dict(node)
+        del node[key]
+        path = write_archive(tmp_path / "a.skimpute", manifest, arrays)
+        node.clear()
+        node.update(original)
+        try:
+            model = load_model(path)
+        except ValueError as error:
+            errors.append(str(error))
+            continue
+        frame = pd.DataFrame(stored["counts"], columns=model.feature_names_in_)
+        assert_close(model.transform(frame, batch=stored["batch"]), stored["transformed"])
+    assert len(errors) > 100
+    assert all("damaged" in message for message in errors)
+
+
+def iter_profiles(arrays, n_genes):
+    for array in arrays.values():
+        if array.ndim == 2 and n_genes in array.shape and min(array.shape) > 1:
+            yield from array if array.shape[1] == n_genes else array.T
+
+
+@pytest.mark.slow
+def test_default_file_has_no_counts_and_no_profile_that_covers_its_cells(tmp_path):
+    X = load_reference_dataset("worm_neuron", 3)[0]
+    denoiser = StackingDenoiser(random_state=0).fit(X[::2])
+    save_model(denoiser, path := tmp_path / "a.skimpute")
+    is_covered = np.zeros(X.shape[0], bool)
+    for counts in (X, X[:, denoiser.model_.parts[0].genes]):
+        profiles = list(iter_profiles(read_archive(path)[1], counts.shape[1]))
+        assert len(profiles) > 20
+        for profile in profiles:
+            excess = counts.data > profile[counts.indices]
+            is_covered |= np.bincount(counts.tocoo().row, excess, len(is_covered)) == 0
+            # Sums of counts are multiples of one unit, at any scale.
+            values = np.unique(profile[profile > 0])
+            if len(values) > 10:
+                multiples = values[:50] / values[0]
+                assert not np.allclose(multiples, multiples.round(), atol=0.01) or values[0] < 1e-12
+    assert is_covered[::2].mean() == pytest.approx(is_covered[1::2].mean(), abs=0.02)
+
+
+@pytest.mark.parametrize("parameter", ["neighbors__n_neighbors", "diffusion__n_steps"])
+def test_metacells_are_saved_only_with_training_data(parameter, tmp_path):
+    denoiser = StackingDenoiser(random_state=0).set_params(**{parameter: 3})
+    denoiser.fit(X := make_continuous_counts())
+    assert denoiser.weights_[parameter.partition("__")[0]].any()
+    with pytest.raises(ValueError, match=r"metacells.*include_training_data"):
+        save_model(denoiser, tmp_path / "a.skimpute")
+    save_model(denoiser, path := tmp_path / "a.skimpute", include_training_data=True)
+    assert_close(load_model(path).transform(X), denoiser.transform(X))
+
+
+def test_counts_of_an_earlier_file_are_not_saved_by_default(tmp_path):
+    with pytest.raises(ValueError, match="summed counts of clusters"):
+        save_model(load_model(FIXTURES / "v2_stacking.skimpute"), tmp_path / "a.skimpute")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_fitted_arrays_are_read_only(method):
+    estimator = METHODS[method](random_state=0).fit(make_small_counts()[0])
+    for fitted in (estimator, pickle.loads(pickle.dumps(estimator, protocol=4))):
+        with pytest.raises(ValueError, match="read-only"):
+            fitted.genes_[0] = 1
 
 
 def test_each_method_has_a_fixture_of_the_current_format():

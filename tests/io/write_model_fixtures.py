@@ -6,7 +6,7 @@ import anndata
 import numpy as np
 
 from skimpute import fit, save_model
-from skimpute.imputers import METHODS
+from skimpute.adapters import METHODS
 from skimpute.io.models._file import MODEL_FORMAT_VERSION
 from skimpute.metrics import append_null_genes
 from tests.helpers import make_small_counts

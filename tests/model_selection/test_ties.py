@@ -2,10 +2,12 @@
 
 import importlib
 import sys
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import pytest
+from IPython import InteractiveShell
 from scipy.stats import ttest_rel
 from sklearn.decomposition import PCA
 from sklearn.impute import KNNImputer
@@ -131,3 +133,26 @@ def test_cache_follows_the_code_of_a_component(tmp_path, monkeypatch):
         n_entries.append(len(list(tmp_path.rglob("output.pkl"))))
     assert levels == [1, 1, 2, 6]
     assert np.diff(n_entries).tolist() == [0, 1, 1]
+
+
+def test_cache_follows_the_cells_of_a_notebook(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    shell, levels = InteractiveShell(), []
+    shell.run_cell(COMPONENT.format(constant=1, factor=1), store_history=True)
+    for cell in (
+        "",
+        "",
+        "def compute_level():\n    return 5",
+        "Flat.fit = lambda self, X, y: self",
+    ):
+        shell.run_cell(cell, store_history=True)
+        smoother = shell.user_ns["Flat"]()
+        imputer = TsImputer(
+            "passthrough", None, "passthrough", smoother, memory=tmp_path, random_state=0
+        )
+        with suppress(AttributeError):
+            levels.append(
+                (imputer.fit(X).smoothers_[0].level_, len(list(tmp_path.rglob("output.pkl"))))
+            )
+    assert [level for level, _ in levels] == [1, 1, 5]
+    assert np.diff([count for _, count in levels]).tolist() == [0, 1]

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from skimpute.adapters import METHODS
 from skimpute.datasets import make_counts
-from skimpute.imputers import METHODS
 from skimpute.report._advice import build_advice
 from tests.helpers import list_files
 

@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import silhouette_score
 
 from skimpute.components.partitioners._jaccard import build_top_gene_sets
-from skimpute.imputers._imputer_model import merge_fills
+from skimpute.imputers._model import merge_fills
 from skimpute.utils import (
     ChunkedMatrix,
     cluster_ward,

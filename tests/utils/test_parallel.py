@@ -4,17 +4,12 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from operator import call
 
 import pytest
 from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limits
 
-from skimpute.utils import (
-    compute_in_threads,
-    get_thread_count,
-    map_in_threads,
-    run_concurrently,
-    use_threads,
-)
+from skimpute.utils import get_thread_count, map_in_threads, use_threads
 from skimpute.utils.blas import BlasLimiter
 
 
@@ -57,6 +52,14 @@ def test_thread_count_follows_the_environment_without_a_visible_blas(monkeypatch
     monkeypatch.setattr("skimpute.utils.blas.cpu_count", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     assert BlasLimiter([]).get_original_threads() == 3
+
+
+def compute_in_threads(function, items):
+    return list(map_in_threads(function, items))
+
+
+def run_concurrently(*functions):
+    return compute_in_threads(call, functions)
 
 
 @pytest.mark.parametrize("n_jobs", [1, 2, 4])

@@ -5,6 +5,5 @@ from skimpute.components.candidates._low_rank import PoissonLowRank
 from skimpute.components.candidates._neighbors import NeighborPool
 from skimpute.components.candidates._profiles import GroupProfile, OwnCounts, PooledProfile
 from skimpute.components.candidates._smoother import SmootherCandidate
-from skimpute.components.candidates._table import TableCandidate
 
 __all__ = ["LinearLowRank", "NeighborPool", "OwnCounts", "PoissonLowRank"]

@@ -4,13 +4,13 @@ from typing import Self
 
 import numpy as np
 
-from skimpute.base import CellFeatures
-from skimpute.components.candidates._table import TableCandidate
+from skimpute.base import BaseCandidate
 from skimpute.utils import (
     Array,
-    RowTerm,
+    CellFeatures,
     check_number,
     compute_pooled_profile,
+    matmul_by_row,
     register_state,
     sparse_transpose_matmul,
     take_columns,
@@ -21,7 +21,7 @@ from skimpute.utils import (
 @register_state(
     "linear_low_rank", {"coef_": "_ genes", "_floor": "genes", "_depths": "_", "_depth_scale": ""}
 )
-class LinearLowRank(TableCandidate):
+class LinearLowRank(BaseCandidate):
     """A candidate for `StackingDenoiser`: ridge regression of gene fractions on the embedding.
 
     It follows gradients that cut across cell types, depth among them.
@@ -65,6 +65,7 @@ class LinearLowRank(TableCandidate):
         self._floor = to_dense(0.05 * compute_pooled_profile(cells.counts, weight)[columns])
         return self
 
-    def build_term(self, cells: CellFeatures) -> RowTerm:
+    def shares(self, cells: CellFeatures) -> Array:
         """Return the fitted fractions, kept above a twentieth of the pooled ones."""
-        return RowTerm(self.coef_, self._build_features(cells), floor=self._floor)
+        fractions = matmul_by_row(self._build_features(cells), self.coef_)
+        return np.maximum(fractions, self._floor, out=fractions)

@@ -7,34 +7,34 @@ import numpy as np
 from scipy.spatial.distance import cdist
 from sklearn.utils import gen_batches
 
-from skimpute.base import CellFeatures
+from skimpute.base import BaseCandidate
 from skimpute.components.candidates._metacells import (
     KERNEL_PRECISION,
     find_metacells,
     weigh_metacells,
 )
-from skimpute.components.candidates._table import TableCandidate
 from skimpute.utils import (
     Array,
-    RowTerm,
+    CellFeatures,
     Seed,
     Width,
     add_scaled,
     allocate_rows,
     check_number,
     check_sizes,
+    combine_rows,
     compile_kernel,
     compute_centroids,
-    compute_in_threads,
-    compute_once,
     compute_pooled_profile,
     dot_rows,
     draw_seed,
     find_pools,
+    get_row_arrays,
     get_width,
-    hash_rows,
     load_row,
     make_rng,
+    map_in_threads,
+    matmul_by_row,
     pad_rows,
     register_state,
     safe_divide,
@@ -93,13 +93,13 @@ def _run_em_round(
         ],
         "",
     ),
+    describe_training_data=lambda model: "the loadings of metacells" * hasattr(model, "_diffused"),
 )
-class PoissonLowRank(TableCandidate):
+class PoissonLowRank(BaseCandidate):
     """A candidate for `StackingDenoiser`: a non-negative factorisation under Poisson noise.
 
     Factors start at k-means centroids of the cells and are refined by EM. A cell's mixture of
-    them is found from its own counts. Candidates with equal ``n_components`` and ``n_rounds`` share
-    one factorisation.
+    them is found from its own counts.
 
     Parameters
     ----------
@@ -108,7 +108,8 @@ class PoissonLowRank(TableCandidate):
     n_steps : int, default=0
         Above 0, a cell takes the mean loadings of its 12 nearest metacells instead. A metacell is a
         cluster of at least 10 fitted cells, whose loadings are first averaged over ``n_steps - 1``
-        steps between them and their nearest metacells. That smooths within a cell type.
+        steps between them and their nearest metacells. That smooths within a cell type. Such a
+        model is saved only with ``include_training_data``.
     random_state : int, RandomState or None, default=None
 
     Attributes
@@ -148,23 +149,14 @@ class PoissonLowRank(TableCandidate):
         check_number("n_components", self.n_components, 1)
         check_number("n_rounds", self.n_rounds, 1)
         check_number("n_steps", self.n_steps, 0)
-        self._centroids, self.programmes_, self._loadings = compute_once(
-            (
-                type(self),
-                self.n_components,
-                self.n_rounds,
-                cells.points.tobytes(),
-                hash_rows(cells.counts).tobytes(),
-            ),
-            partial(self._factorize, cells, weight),
-        )
+        self._centroids, self.programmes_, self._loadings = self._factorize(cells, weight)
         self._output_factors = to_dense(self.programmes_[columns].T)
         if self.n_steps:
             labels, self._index = find_metacells(cells)
             self._diffused = compute_centroids(self._loadings, labels)
             neighbors, weights = self._weigh_metacells(cells, _N_STEP_METACELLS)
             for _ in range(self.n_steps - 1):
-                loadings = RowTerm(self._diffused, weights, neighbors).evaluate()
+                loadings = combine_rows(self._diffused, neighbors, weights)
                 self._diffused = compute_centroids(loadings, labels)
         return self
 
@@ -211,15 +203,14 @@ class PoissonLowRank(TableCandidate):
         )
 
         def update_rows(padded_factors: Array, rows: slice) -> tuple[Array, Array]:
-            numerator, X = allocate_rows(*factors.shape), cells.counts
-            arrays = X.data, X.indices, X.indptr[rows.start : rows.stop + 1]
+            numerator, arrays = allocate_rows(*factors.shape), get_row_arrays(cells.counts, rows)
             updated = self._update_loadings(
                 arrays, loadings[rows], initial[rows], padded_factors, numerator
             )
             return updated, numerator[:, : factors.shape[1]]
 
         for _ in range(max(self.n_rounds // 5, 1) if is_refit else self.n_rounds):
-            results = compute_in_threads(partial(update_rows, pad_rows(factors)), slices)
+            results = map_in_threads(partial(update_rows, pad_rows(factors)), slices)
             parts, numerators = zip(*results, strict=True)
             molecules = factors * sum(numerators) + to_dense(_FACTOR_PRIOR * pooled)
             loadings, factors = np.vstack(parts), molecules / molecules.sum(axis=0)
@@ -229,16 +220,15 @@ class PoissonLowRank(TableCandidate):
         neighbors, weights = weigh_metacells(self._index, cells, n_metacells, self._precision)
         return neighbors, safe_divide(weights, weights.sum(axis=1, keepdims=True))
 
-    def build_term(self, cells: CellFeatures) -> RowTerm:
+    def shares(self, cells: CellFeatures) -> Array:
         """Return the gene fractions of each cell's mixture of factors."""
         if self.n_steps:
             neighbors, weights = self._weigh_metacells(cells, self._n_metacells)
-            loadings = RowTerm(self._diffused, weights, neighbors).evaluate()
-            return RowTerm(self._output_factors, loadings)
+            loadings = combine_rows(self._diffused, neighbors, weights)
+            return matmul_by_row(loadings, self._output_factors)
         check_sizes(cells.counts.shape[1], len(self.programmes_))
         loadings = initial = self._initialize_loadings(cells.points, self._centroids)
-        arrays = cells.counts.data, cells.counts.indices, cells.counts.indptr
-        factors = pad_rows(self.programmes_)
+        arrays, factors = get_row_arrays(cells.counts), pad_rows(self.programmes_)
         for _ in range(self._n_transform_rounds):
             loadings = self._update_loadings(arrays, loadings, initial, factors, factors[:0])
-        return RowTerm(self._output_factors, loadings)
+        return matmul_by_row(loadings, self._output_factors)

@@ -1,4 +1,4 @@
-"""Metacells: clusters of a few similar cells, which the candidates of one fit share."""
+"""Metacells: clusters of a few similar cells."""
 
 import numpy as np
 
@@ -7,7 +7,6 @@ from skimpute.utils import (
     CellFeatures,
     NeighborIndex,
     compute_centroids,
-    compute_once,
     find_pools,
     to_dense,
 )
@@ -19,12 +18,8 @@ KERNEL_PRECISION = 8.0
 
 def find_metacells(cells: CellFeatures) -> tuple[Array, NeighborIndex]:
     """Return each cell's metacell, of at least 10 cells, and the index of their centroids."""
-
-    def cluster_cells() -> tuple[Array, NeighborIndex]:
-        labels = find_pools(cells.points, len(cells.points) // _CELLS_PER_METACELL, seed=0)
-        return labels, NeighborIndex(to_dense(compute_centroids(cells.points, labels)))
-
-    return compute_once(("metacells", cells.points.tobytes()), cluster_cells)
+    labels = find_pools(cells.points, len(cells.points) // _CELLS_PER_METACELL, seed=0)
+    return labels, NeighborIndex(to_dense(compute_centroids(cells.points, labels)))
 
 
 def weigh_metacells(

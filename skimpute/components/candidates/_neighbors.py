@@ -4,18 +4,17 @@ from typing import Self
 
 import numpy as np
 
+from skimpute.base import BaseCandidate
 from skimpute.components.candidates._metacells import (
     KERNEL_PRECISION,
     find_metacells,
     weigh_metacells,
 )
-from skimpute.components.candidates._table import TableCandidate
 from skimpute.utils import (
     Array,
     CellFeatures,
-    CountTags,
-    RowTerm,
     check_number,
+    combine_rows,
     compute_group_sums,
     register_state,
     safe_divide,
@@ -33,11 +32,13 @@ from skimpute.utils import (
         "_precision": "",
         "_half_weight_rank": "",
     },
+    describe_training_data=lambda pool: "the summed counts of metacells" * hasattr(pool, "counts_"),
 )
-class NeighborPool(TableCandidate):
+class NeighborPool(BaseCandidate):
     """A candidate for `StackingDenoiser`: the counts of a cell's nearest metacells, pooled.
 
-    A metacell is a cluster of at least 10 similar fitted cells. Nearer ones weigh more.
+    A metacell is a cluster of at least 10 similar fitted cells. Nearer ones weigh more. A
+    model with this candidate is saved only with ``include_training_data``.
 
     Parameters
     ----------
@@ -63,10 +64,9 @@ class NeighborPool(TableCandidate):
     def __init__(self, n_neighbors: int = 6) -> None:
         self.n_neighbors = n_neighbors
 
-    def __sklearn_tags__(self) -> CountTags:
-        tags = super().__sklearn_tags__()
-        tags.n_cell_neighbors = 0
-        return tags
+    def count_cell_neighbors(self) -> int:
+        """Return 0, since ``n_neighbors`` counts metacells."""
+        return 0
 
     def learn(self, cells: CellFeatures, weight: Array, columns: Array) -> Self:
         """Sum the counts of the genes in ``columns`` by metacell."""
@@ -77,9 +77,9 @@ class NeighborPool(TableCandidate):
         self.counts_ = to_dense(compute_group_sums(counts, labels, len(self.totals_)))
         return self
 
-    def build_term(self, cells: CellFeatures) -> RowTerm:
+    def shares(self, cells: CellFeatures) -> Array:
         """Return each gene's fraction of the metacells' molecules."""
         neighbors, weights = weigh_metacells(self._index, cells, self.n_neighbors, self._precision)
         weights = weights / (1 + np.arange(weights.shape[1]) / self._half_weight_rank)
         pooled = (weights * self.totals_[neighbors]).sum(axis=1, keepdims=True)
-        return RowTerm(self.counts_, safe_divide(weights, pooled), neighbors)
+        return combine_rows(self.counts_, neighbors, safe_divide(weights, pooled))

@@ -5,14 +5,12 @@ from typing import Self
 import numpy as np
 
 from skimpute.base import BaseCandidate
-from skimpute.components.candidates._table import TableCandidate
 from skimpute.utils import (
-    CSR,
     Array,
     CellFeatures,
-    RowTerm,
     compute_group_sums,
     compute_pooled_profile,
+    perturb_sums,
     register_state,
     safe_divide,
     scale_rows,
@@ -22,19 +20,19 @@ from skimpute.utils import (
 
 
 @register_state("pooled_profile", {"profile_": "_"})
-class PooledProfile(TableCandidate):
+class PooledProfile(BaseCandidate):
     """The gene fractions of all cells together."""
 
     def learn(self, cells: CellFeatures, weight: Array, columns: Array) -> Self:
         self.profile_ = to_dense(compute_pooled_profile(cells.counts, weight)[columns])
         return self
 
-    def build_term(self, cells: CellFeatures) -> RowTerm:
-        return RowTerm(self.profile_[None], np.ones((len(cells.totals), 1)))
+    def shares(self, cells: CellFeatures) -> Array:
+        return np.broadcast_to(self.profile_, (len(cells.totals), len(self.profile_)))
 
 
 @register_state("group_profile", {"profiles_": "_ _"})
-class GroupProfile(TableCandidate):
+class GroupProfile(BaseCandidate):
     """The gene fractions of the cell's group."""
 
     def __init__(self, n_groups: int) -> None:
@@ -42,11 +40,12 @@ class GroupProfile(TableCandidate):
 
     def learn(self, cells: CellFeatures, weight: Array, columns: Array) -> Self:
         sums = compute_group_sums(scale_rows(cells.counts, weight), cells.groups, self.n_groups)
+        sums = perturb_sums(sums)
         self.profiles_ = to_dense(safe_divide(sums[:, columns], sums.sum(axis=1, keepdims=True)))
         return self
 
-    def build_term(self, cells: CellFeatures) -> RowTerm:
-        return RowTerm(self.profiles_, np.ones((len(cells.totals), 1)), cells.groups[:, None])
+    def shares(self, cells: CellFeatures) -> Array:
+        return np.asarray(self.profiles_[cells.groups])
 
 
 @register_state("own_counts", {"columns_": "_"})
@@ -68,10 +67,7 @@ class OwnCounts(BaseCandidate):
         self.columns_ = columns
         return self
 
-    def compute_fractions(self, cells: CellFeatures) -> CSR:
-        """Return the result of `shares` as CSR."""
-        return scale_rows(take_columns(cells.counts, self.columns_), safe_divide(1, cells.totals))
-
     def shares(self, cells: CellFeatures) -> Array:
         """Return the counts over their totals."""
-        return to_dense(self.compute_fractions(cells))
+        counts = take_columns(cells.counts, self.columns_)
+        return to_dense(scale_rows(counts, safe_divide(1, cells.totals)))

@@ -5,10 +5,11 @@ from typing import Self
 import numpy as np
 from sklearn.base import clone
 
-from skimpute.base import BaseCandidate, CellFeatures
+from skimpute.base import BaseCandidate
 from skimpute.preprocessing import invert_log_normalize, log_normalize
 from skimpute.utils import (
     Array,
+    CellFeatures,
     Estimator,
     call_smoother,
     compute_row_totals,

@@ -7,7 +7,6 @@ from skimpute.preprocessing import log_normalize
 from skimpute.utils import (
     CSR,
     Array,
-    CountTags,
     check_number,
     compute_gene_moments,
     register_state,
@@ -48,13 +47,10 @@ class MedianDropoutDetector(GeneMaskDetector):
     array([ True, False, False])
     """
 
+    accepts_csr = True
+
     def __init__(self, quantile: float = 0.5) -> None:
         self.quantile = quantile
-
-    def __sklearn_tags__(self) -> CountTags:
-        tags = super().__sklearn_tags__()
-        tags.accepts_csr = type(self) is MedianDropoutDetector
-        return tags
 
     def check_parameters(self) -> None:
         check_number("quantile", self.quantile, 0, 1, integer=False)

@@ -7,7 +7,6 @@ from skimpute.components.detectors._zinb_em import fit_zinb
 from skimpute.utils import (
     CSR,
     Array,
-    CountTags,
     Matrix,
     check_input,
     check_number,
@@ -59,6 +58,8 @@ class ZINBDropoutDetector(GeneMaskDetector):
     array([[ True, False]])
     """
 
+    accepts_csr = True
+
     def __init__(
         self, quantile: float = 0.2, *, augment: float = 1.0, max_rounds: int = 20, tol: float = 1.0
     ) -> None:
@@ -66,11 +67,6 @@ class ZINBDropoutDetector(GeneMaskDetector):
         self.augment = augment
         self.max_rounds = max_rounds
         self.tol = tol
-
-    def __sklearn_tags__(self) -> CountTags:
-        tags = super().__sklearn_tags__()
-        tags.accepts_csr = type(self) is ZINBDropoutDetector
-        return tags
 
     def check_parameters(self) -> None:
         check_number("quantile", self.quantile, 0, 1, integer=False)

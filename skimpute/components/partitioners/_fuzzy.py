@@ -16,12 +16,11 @@ from skimpute.utils import (
     build_depth_polynomial,
     check_number,
     compute_gene_moments,
-    compute_in_threads,
     compute_row_totals,
     draw_seed,
     find_nearest_neighbors,
+    map_in_threads,
     register_state,
-    run_concurrently,
     safe_divide,
     take_columns,
 )
@@ -139,9 +138,8 @@ class FuzzyConsensusPartitioner(LandmarkPartitioner):
         check_number("threshold", self.threshold, 0, 1, integer=False)
 
     def _cluster(self, X: CSR, rng: np.random.Generator) -> tuple[Array, Array]:
-        self.genes_, logs = run_concurrently(
-            lambda: select_by_dispersion(X, self._target_sum),
-            lambda: log_normalize(X, self._target_sum),
+        self.genes_, logs = map_in_threads(
+            lambda function: function(X, self._target_sum), [select_by_dispersion, log_normalize]
         )
         if len(self.genes_) < _MIN_VARIABLE_GENES:
             self.genes_ = np.flatnonzero(compute_gene_moments(X).detected >= 3)
@@ -156,7 +154,7 @@ class FuzzyConsensusPartitioner(LandmarkPartitioner):
         )
         points = self._embed(X)
         tasks = [(min(k, len(points)), self.fuzzifier, draw_seed(rng)) for k in self.resolutions]
-        runs = compute_in_threads(lambda task: fit_fuzzy_c_means(points, *task), tasks)
+        runs = list(map_in_threads(lambda task: fit_fuzzy_c_means(points, *task), tasks))
         self._centroids = [centroids for centroids, _ in runs]
         self.memberships_ = [memberships for _, memberships in runs]
         votes = self._predict_resolutions(points)

@@ -15,7 +15,6 @@ from skimpute.utils import (
     Seed,
     check_input,
     compute_majority_vote,
-    compute_once,
     draw_sample,
     find_nearest_neighbors,
     hash_rows,
@@ -48,13 +47,6 @@ class LandmarkPartitioner(BasePartitioner):
 
     random_state: Seed
 
-    def _test_structure(self, X: CSR) -> bool:
-        # Both of tsImpute's partitioners test the observed counts.
-        self.structure_, threshold = compute_once(
-            ("structure", hash_rows(X).tobytes()), lambda: compute_structure_ratio(X)
-        )
-        return self.structure_ > threshold
-
     def _cluster(self, X: CSR, rng: np.random.Generator) -> tuple[Array, Array]:
         """Fit what `_assign` needs; return the landmarks' rows and their labels from 0."""
         raise NotImplementedError
@@ -63,11 +55,18 @@ class LandmarkPartitioner(BasePartitioner):
         """Return the label of each cell, from that cell and fitted state alone."""
         raise NotImplementedError
 
-    def fit(self, X: Matrix, y: None = None, evidence: Matrix | None = None) -> Self:
+    def fit(
+        self,
+        X: Matrix,
+        y: None = None,
+        evidence: Matrix | None = None,
+        structure_test: tuple[float, float] | None = None,
+    ) -> Self:
         """Find groups of cells in the counts ``X``; ``y`` is ignored.
 
         If ``X`` is partly filled, give the observed counts as ``evidence``: whether there is
-        more than one group is then decided on those.
+        more than one group is then decided on those. ``structure_test`` is the
+        ``structure_test_`` of another partitioner of the same observed counts, to reuse.
         """
         self.check_parameters()
         matrix = ChunkedMatrix(check_input(self, X, reset=True))
@@ -78,9 +77,13 @@ class LandmarkPartitioner(BasePartitioner):
         self.structure_ = 0.0
         if matrix.summarize().totals.any():
             sample, indices, _ = draw_sample(matrix, _MAX_CELLS, rng)
-            if self._test_structure(
-                sample if evidence is None else ChunkedMatrix(evidence).take(indices)
-            ):
+            self.structure_, threshold = self.structure_test_ = (
+                structure_test
+                or compute_structure_ratio(
+                    sample if evidence is None else ChunkedMatrix(evidence).take(indices)
+                )
+            )
+            if self.structure_ > threshold:
                 landmarks, labels = self._cluster(sample, rng)
                 self._landmark_hashes = hash_rows(sample[landmarks])
                 self._landmark_labels = labels[

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from operator import call
 from typing import Any, Self
 
 import numpy as np
@@ -16,9 +17,7 @@ from skimpute.components.smoothers._readout import fit_readout
 from skimpute.utils import (
     CSR,
     Array,
-    CountTags,
     Matrix,
-    RowTerm,
     Seed,
     check_input,
     check_number,
@@ -26,8 +25,9 @@ from skimpute.utils import (
     draw_seed,
     limit_blas_threads,
     make_rng,
+    map_in_threads,
+    matmul_by_row,
     register_state,
-    run_concurrently,
     select_top_indices,
     take_columns,
     to_csr,
@@ -113,6 +113,8 @@ class BlockAutoencoder(BaseSmoother):
     True
     """
 
+    accepts_csr = True
+
     def __init__(
         self,
         hidden_layer_sizes: Sequence[int] = (64, 32, 16, 32, 64),
@@ -164,11 +166,6 @@ class BlockAutoencoder(BaseSmoother):
         if nested:
             self.module_params = {**(self.module_params or {}), **nested}
         return self
-
-    def __sklearn_tags__(self) -> CountTags:
-        tags = super().__sklearn_tags__()
-        tags.accepts_csr = type(self) is BlockAutoencoder
-        return tags
 
     def check_parameters(self) -> None:
         from skimpute.components.smoothers._network import resolve_device
@@ -235,8 +232,8 @@ class BlockAutoencoder(BaseSmoother):
                 )
             return self._input_encoder.encode(values)
 
-        inputs, (targets, target_scale) = run_concurrently(
-            fit_inputs, lambda: _build_targets(values, self.mean_, weight, trained_genes)
+        inputs, (targets, target_scale) = map_in_threads(
+            call, [fit_inputs, lambda: _build_targets(values, self.mean_, weight, trained_genes)]
         )
         build = partial(build_autoencoder, inputs.shape[1], len(trained_genes), self)
         module, self.loss_curve_, self.validation_curve_ = train_network(
@@ -249,7 +246,7 @@ class BlockAutoencoder(BaseSmoother):
             hidden = self._compute_last_hidden(inputs)
             head = fit_readout(hidden, values, self.mean_, weight) * (variance > 0)
         head[:, trained_genes] = target_scale * np.vstack(self.layers_[-1])
-        self.layers_[-1] = head[:-1], head[-1] + self.mean_
+        self.layers_[-1] = to_dense(head[:-1]), to_dense(head[-1] + self.mean_)
 
     def _compute_last_hidden(self, values: Array) -> Array:
         for weights, biases in self.layers_[:-1]:
@@ -267,9 +264,10 @@ class BlockAutoencoder(BaseSmoother):
             return np.tile(self.mean_, (X.shape[0], 1))
         # In float64, so that the result does not depend on how BLAS splits the rows.
         hidden = self._compute_last_hidden(self._input_encoder.encode(to_csr(X)))
-        table = np.vstack(self.layers_[-1], dtype=np.float32)
-        features = np.column_stack([hidden, np.ones(len(hidden))])
-        return RowTerm(table, features, floor=np.zeros(X.shape[1])).evaluate()
+        weights, biases = self.layers_[-1]
+        logs = matmul_by_row(hidden, weights)
+        logs += to_dense(biases)
+        return np.maximum(logs, 0, out=logs)
 
 
 def _build_targets(

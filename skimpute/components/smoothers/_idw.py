@@ -14,6 +14,7 @@ from skimpute.utils import (
     check_input,
     check_number,
     hash_rows,
+    is_fitted,
     make_rng,
     register_state,
     safe_divide,
@@ -32,7 +33,7 @@ from skimpute.utils import (
         "_donor_hashes": "donors",
         "_squared_norms": "donors",
     },
-    reveals="the log values of donor cells",
+    describe_training_data=lambda smoother: "the log values of donor cells" * is_fitted(smoother),
 )
 class IDWSmoother(BaseSmoother):
     """Average a group's cells, weighting each by an inverse power of its distance.

@@ -14,7 +14,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 import skimpute
-from skimpute.imputers import BaseCountTransformer, SampleModel
+from skimpute.core import BaseCountTransformer
 from skimpute.io._atomic import write_atomically
 from skimpute.io._errors import translate_read_errors
 from skimpute.io._output import check_output
@@ -23,6 +23,7 @@ from skimpute.io.models._third_party import dump_third_party, load_third_party
 from skimpute.utils import (
     Array,
     Estimator,
+    NewerStateError,
     State,
     check_fits_memory,
     from_state,
@@ -46,8 +47,8 @@ def save_model(
 ) -> None:
     """Write a fitted estimator to one file, atomically.
 
-    By default the file holds no record of a single cell, and no batch labels or batch factors.
-    Pooled profiles remain, and are no formal anonymity.
+    By default the file holds no record of a single cell, no table of counts, and no batch labels
+    or batch factors. As with any fitted model, a statistical test for membership remains possible.
 
     Parameters
     ----------
@@ -87,10 +88,10 @@ def _is_model_file(path: Path) -> bool:
     return False
 
 
-def reject_training_data(revealed: set[str]) -> None:
+def reject_training_data(training_data: set[str]) -> None:
     """Raise the error for a file that would hold data of single cells without being asked to."""
     raise ValueError(
-        f"The model file would reveal {'; '.join(sorted(revealed))}. To store that, give "
+        f"The model file would reveal {'; '.join(sorted(training_data))}. To store that, give "
         "--include-training-data (in Python, include_training_data=True)."
     )
 
@@ -104,14 +105,14 @@ def write_model(estimator: Estimator, path: Path, include_training_data: bool) -
         )
     check_is_fitted(estimator)
     model = estimator.model_ if include_training_data else estimator.model_.remove_training_data()
-    revealed: set[str] = set()
+    training_data: set[str] = set()
     state = {
         "estimator": to_state(type(estimator)(**estimator.get_params(deep=False))),
-        "model": model.to_state(revealed),
+        "model": to_state(model, training_data),
         "output": getattr(estimator, "_sklearn_output_config", {}).get("transform"),
     }
-    if revealed and not include_training_data:
-        reject_training_data(revealed)
+    if training_data and not include_training_data:
+        reject_training_data(training_data)
     arrays: dict[str, Any] = {}
     third_party: list[Any] = []
     manifest = {
@@ -223,17 +224,16 @@ def _read_format_2(
 
 
 def _restore_estimator(state: State) -> Estimator:
-    estimator, model = from_state(state["estimator"]), SampleModel.from_state(state["model"])
-    # One row shows whether the components' shapes fit each other.
     try:
+        estimator, model = from_state(state["estimator"]), from_state(state["model"])
+        # One row shows whether the components' shapes fit each other.
         model.transform_chunk(to_csr(np.ones((1, model.n_features))))
+    except NewerStateError:
+        raise
     except ValueError as error:
         raise OSError(error) from error
-    return (
-        estimator.set_model(model).set_output(transform=state["output"])
-        if state["output"]
-        else estimator.set_model(model)
-    )
+    estimator.set_model(model)
+    return estimator.set_output(transform=state["output"]) if state["output"] else estimator
 
 
 def _read_manifest(path: Path, archive: zipfile.ZipFile) -> dict[str, Any]:

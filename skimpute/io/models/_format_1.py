@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from skimpute.io.models._third_party import load_third_party
-from skimpute.utils import TYPE_KEY, State, check_fits_memory, map_children, to_dense
+from skimpute.utils import TYPE_KEY, State, build_state, check_fits_memory, map_children, to_dense
 
 #: The first member of a list that stands for one of skimpute's objects; its class name and its
 #: attributes follow.
@@ -65,6 +65,11 @@ _CLASSES: dict[str, tuple[str, str, dict[str, Any]]] = {
             "_n_transform_rounds": 3,
         },
     ),
+}
+_ADDED_PARAMETERS: dict[str, dict[str, Any]] = {
+    "TsImputer": {"min_neighbor_fraction": 0.0},
+    "CPARIImputer": {"min_neighbor_fraction": 0.0},
+    "StackingDenoiser": {"keep_zeros": True},
 }
 #: The classes that are not estimators, and so have no parameters.
 _PLAIN_CLASSES = (
@@ -149,10 +154,6 @@ def _get_class_name(value: Any) -> str | None:
     return next((cls.__name__ for cls in bases if cls.__name__ in _CLASSES), None)
 
 
-def _build_state(identifier: str, params: dict[str, Any] | None = None, **fields: Any) -> State:
-    return {TYPE_KEY: identifier, "version": 1, "params": params or {}, "fields": fields}
-
-
 def _convert(value: Any) -> Any:
     """Return the plain state of a component, or of a container of components."""
     if (name := _get_class_name(value)) is None:
@@ -171,6 +172,7 @@ def _convert(value: Any) -> Any:
         for key, member in attributes.items()
         if key == key.strip("_") and name not in _PLAIN_CLASSES
     }
+    params |= _ADDED_PARAMETERS.get(name, {})
     fields = {
         key.strip("_"): member
         for key, member in (attributes | constants).items()
@@ -181,7 +183,7 @@ def _convert(value: Any) -> Any:
 
 def _convert_state_model(value: Any) -> State:
     old = _get_attributes(value)
-    index = _build_state("neighbor_index", points=old["points"], hashes=old["hashes"])
+    index = build_state("neighbor_index", points=old["points"], hashes=old["hashes"])
     for candidate in old["candidates"].values():
         name, attributes = _get_class_name(candidate), _get_attributes(candidate)
         if name in ("NeighborPool", "PoissonLowRank"):
@@ -189,7 +191,7 @@ def _convert_state_model(value: Any) -> State:
         if name == "NeighborPool":
             attributes["counts_"] = to_dense(attributes["counts_"])
     weights, _, tiers, _ = old["mixing"][2:]
-    return _build_state(
+    return build_state(
         "state_model",
         **_convert(
             {key: old[key] for key in ("embedding", "coarse_groups", "candidates", "centroids")}
@@ -219,13 +221,13 @@ def _convert_denoiser(old: dict[str, Any]) -> dict[str, Any]:
     ) in parts:
         names = ("is_structured", "shape", "count_weight", "off_level")
         tissues.append(
-            _build_state(
+            build_state(
                 "tissue_model",
                 profile=profile,
                 genes=genes,
                 state_model=state_model and _convert_state_model(state_model),
                 parameters=[
-                    _build_state("gene_parameters", **dict(zip(names, tier[2:], strict=True)))
+                    build_state("gene_parameters", **dict(zip(names, tier[2:], strict=True)))
                     for tier in parameters
                 ],
                 uncertainty_shapes=shapes,
@@ -261,7 +263,7 @@ def _convert_denoiser(old: dict[str, Any]) -> dict[str, Any]:
 def _convert_stages(old: dict[str, Any]) -> State | None:
     if "partitioner_" not in old:
         return None
-    detection = _build_state(
+    detection = build_state(
         "detection",
         partitioner=_convert(old["partitioner_"]),
         detectors=_convert(old["detectors_"]),
@@ -269,13 +271,13 @@ def _convert_stages(old: dict[str, Any]) -> State | None:
     )
     shared = {"detection": detection, "smoothers": _convert(old["smoothers_"])}
     if "repartitioner_" in old:
-        return _build_state(
+        return build_state(
             "tsimpute_stages",
             **shared,
             repartitioner=_convert(old["repartitioner_"]),
             target_sum=1e6,
         )
-    return _build_state(
+    return build_state(
         "cpari_stages",
         **shared,
         dropout_rates=old["dropout_rates_"],
@@ -297,7 +299,7 @@ def read_format_1(
     for key in [key for key in attributes if key != key.strip("_")]:
         del attributes[key]
     terms = [
-        _build_state(
+        build_state(
             "factor_term",
             column=column,
             cluster_map=factors["cluster_map"],
@@ -317,7 +319,7 @@ def read_format_1(
             "imputer_model",
             {"stages": _convert_stages(old), "guard": None, "idle_reason": old["idle_reason_"]},
         )
-    model = _build_state(
+    model = build_state(
         identifier,
         **fields,
         n_features=old["n_features_in_"],
@@ -325,7 +327,7 @@ def read_format_1(
         n_cells=len(old["labels_"]),
         cluster_sums=_get_attributes(old["_profiles"])["sums"],
         count_type=old["_count_type"],
-        training_cells=_build_state(
+        training_cells=build_state(
             "training_cells",
             indices=old["sample_indices_"],
             hashes=old["_sample_hashes"],
@@ -334,7 +336,7 @@ def read_format_1(
         gene_names=tuple(np.array(names, str) for names in [gene_names, *old["_gene_aliases"]])
         if gene_names
         else (),
-        batch_factors=_build_state("batch_factors", levels=old["batch_levels_"], terms=terms),
+        batch_factors=build_state("batch_factors", levels=old["batch_levels_"], terms=terms),
     )
     return {
         "estimator": _convert(estimator),

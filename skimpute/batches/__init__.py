@@ -1,0 +1,11 @@
+"""The design of a study, and batch labels, tests and factors."""
+
+from skimpute.batches._estimation import estimate_batch_factors
+from skimpute.batches._factors import BatchFactors, FactorTerm
+from skimpute.batches._labels import (
+    MAX_FLOAT_CATEGORIES,
+    BatchLabels,
+    encode_batches,
+    is_numeric_column,
+)
+from skimpute.batches._sums import Predictor, check_batch_memory, estimate_gene_scale

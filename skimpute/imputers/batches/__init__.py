@@ -1,1 +1,0 @@
-"""Batch factors: labels, sums, tests and the fitted factors."""

@@ -1,1 +1,0 @@
-"""The stacking denoiser: tissues, score tests, mixing weights, calibration and posterior."""
