@@ -17,7 +17,7 @@ class PassthroughPartitioner(LandmarkPartitioner):
     def __init__(self, random_state: Seed = None) -> None:
         self.random_state = random_state
 
-    def _test_structure(self, X: CSR) -> bool:
+    def _test_structure(self, X: CSR, result: tuple[float, float] | None) -> bool:
         return False
 
 

@@ -132,7 +132,7 @@ def _simplify_parameter(name: str, value: Any) -> Any:
 
 def from_state(state: Any) -> Any:
     """Invert `to_state`, after migrating each state and checking its fields."""
-    if type(state) is not dict or TYPE_KEY not in state:
+    if type(state) is not dict or not (TYPE_KEY in state or {"version", "fields"} <= set(state)):
         return map_children(state, from_state)
     schema = SCHEMAS.get(state[TYPE_KEY])
     if schema is None or not 1 <= state["version"] <= schema.version:

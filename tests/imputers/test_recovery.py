@@ -1,8 +1,8 @@
 """How near the truth the two published methods come, and what they do to real UMI data."""
 
 import numpy as np
+import pandas as pd
 import pytest
-from sklearn.metrics import adjusted_rand_score, completeness_score
 
 from skimpute import CPARIImputer, TsImputer
 from skimpute.datasets import make_counts
@@ -28,7 +28,7 @@ def test_tsimpute_simulation(mid, per_gene, seed):
 
 @pytest.mark.parametrize(
     ("rate", "per_gene", "per_cell", "n_blocks"),
-    [(0.3, 0.70, 0.95, [3]), (0.5, 0.54, 0.88, [2, 3]), (0.8, 0.27, 0.65, [1])],
+    [(0.3, 0.70, 0.95, 3), (0.5, 0.54, 0.88, 2), (0.8, 0.27, 0.65, 1)],
 )
 @pytest.mark.slow
 def test_cpari_simulation(rate, per_gene, per_cell, n_blocks):
@@ -42,11 +42,11 @@ def test_cpari_simulation(rate, per_gene, per_cell, n_blocks):
         assert gene_correlation(truth, imputed) >= per_gene
         assert cell_correlation(truth, imputed) >= per_cell
         assert imputer.dropout_rates_[0] == pytest.approx(rate, abs=0.03)
-        assert imputer.labels_.max() + 1 in n_blocks
-        # The fainter groups merge as the dropout rises, but no block cuts across a group.
-        assert completeness_score(groups, imputer.labels_) >= 0.5
-        if len(n_blocks) == 1:
-            assert adjusted_rand_score(groups * (n_blocks != [1]), imputer.labels_) >= 0.9
+        assert imputer.labels_.max() + 1 == n_blocks
+        # No block cuts across a group. At 50% dropout two groups share one, as the third singular
+        # value is below the paper's threshold; with three blocks the ARI would be only 0.7.
+        table = pd.crosstab(groups, imputer.labels_, normalize="index")
+        assert table.max(axis=1).min() >= (0.85 if rate == 0.5 else 0.96)
         f1.append(dropout_f1(truth, X, imputed))
     assert np.mean(f1) >= 0.82
 

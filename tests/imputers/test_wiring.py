@@ -219,7 +219,7 @@ def test_built_in_components_pass_check_component():
     }
     assert [check_component(component, role) for role in roles for component in roles[role]] == [
         None
-    ] * 15
+    ] * 13
 
 
 def test_pipeline_forwards_first_values_and_entry_weight():

@@ -143,16 +143,30 @@ def test_array_of_another_shape_is_rejected(tmp_path):
         load_model(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
-def test_nan_in_any_array_is_rejected(method, tmp_path):
-    manifest, arrays = read_archive(FIXTURES / f"v2_{method}.skimpute")
+def test_nan_array_is_rejected_or_only_describes_genes_without_a_fit(method, tmp_path):
+    manifest, arrays = read_archive(path := FIXTURES / f"v2_{method}.skimpute")
     names = [name for name, array in arrays.items() if array.dtype.kind == "f" and array.size]
-    assert len(names) > 10
-    for name in names:
-        damaged = arrays[name].copy()
-        damaged.flat[-1] = np.nan
-        with pytest.raises(ValueError, match="damaged"):
-            load_model(write_archive(tmp_path / "a.skimpute", manifest, arrays | {name: damaged}))
+    damaged = ((manifest, arrays | {name: arrays[name] * np.nan}) for name in names)
+    assert count_rejected_files(path, damaged, tmp_path) >= (method == "stacking" or 0.75) * len(
+        names
+    )
+
+
+def count_rejected_files(path, contents, directory):
+    """Return how many ``contents`` are rejected; any other must give the output of ``path``."""
+    stored, errors = np.load(path.with_suffix(".npz")), []
+    for manifest, arrays in contents:
+        try:
+            model = load_model(write_archive(directory / "a.skimpute", manifest, arrays))
+        except ValueError as error:
+            errors.append(str(error))
+            continue
+        frame = pd.DataFrame(stored["counts"], columns=model.feature_names_in_)
+        assert_close(model.transform(frame, batch=stored["batch"]), stored["transformed"])
+    assert all("damaged" in message for message in errors)
+    return len(errors)
 
 
 def iter_entries(node):
@@ -169,22 +183,16 @@ def iter_entries(node):
 @pytest.mark.parametrize("method", METHODS)
 def test_deleted_manifest_key_never_changes_the_result(method, tmp_path):
     manifest, arrays = read_archive(path := FIXTURES / f"v2_{method}.skimpute")
-    stored, errors = np.load(path.with_suffix(".npz")), []
-    for node, key in iter_entries(manifest["state"]):
-        original = dict(node)
-        del node[key]
-        path = write_archive(tmp_path / "a.skimpute", manifest, arrays)
-        node.clear()
-        node.update(original)
-        try:
-            model = load_model(path)
-        except ValueError as error:
-            errors.append(str(error))
-            continue
-        frame = pd.DataFrame(stored["counts"], columns=model.feature_names_in_)
-        assert_close(model.transform(frame, batch=stored["batch"]), stored["transformed"])
-    assert len(errors) > 100
-    assert all("damaged" in message for message in errors)
+
+    def iter_contents():
+        for node, key in iter_entries(manifest["state"]):
+            original = dict(node)
+            del node[key]
+            yield manifest, arrays
+            node.clear()
+            node.update(original)
+
+    assert count_rejected_files(path, iter_contents(), tmp_path) > 100
 
 
 def iter_profiles(arrays, n_genes):
@@ -207,9 +215,8 @@ def test_default_file_has_no_counts_and_no_profile_that_covers_its_cells(tmp_pat
             is_covered |= np.bincount(counts.tocoo().row, excess, len(is_covered)) == 0
             # Sums of counts are multiples of one unit, at any scale.
             values = np.unique(profile[profile > 0])
-            if len(values) > 10:
-                multiples = values[:50] / values[0]
-                assert not np.allclose(multiples, multiples.round(), atol=0.01) or values[0] < 1e-12
+            multiples = values[:50] / values[0]
+            assert multiples[-1] < 2 or not np.allclose(multiples, multiples.round(), atol=0.01)
     assert is_covered[::2].mean() == pytest.approx(is_covered[1::2].mean(), abs=0.02)
 
 

@@ -15,7 +15,9 @@ from skimpute.utils import (
 
 
 @register_state(
-    "median_detector", GENE_MASK_FIELDS | {"zero_share_": "genes", "variation_": "genes"}
+    "median_detector",
+    GENE_MASK_FIELDS | {"zero_share_": "genes", "variation_": "genes"},
+    non_finite={"variation_": np.nan},
 )
 class MedianDropoutDetector(GeneMaskDetector):
     """Call the zeros of a group's steadily expressed genes dropouts.

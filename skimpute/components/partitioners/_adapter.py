@@ -44,7 +44,7 @@ class ClustererAdapter(LandmarkPartitioner):
         self.estimator = estimator
         self.random_state = random_state
 
-    def _test_structure(self, X: CSR) -> bool:
+    def _test_structure(self, X: CSR, result: tuple[float, float] | None) -> bool:
         return bool(X.shape[0] > 1)
 
     def _normalize(self, X: CSR) -> CSR:

@@ -47,6 +47,10 @@ class LandmarkPartitioner(BasePartitioner):
 
     random_state: Seed
 
+    def _test_structure(self, X: CSR, result: tuple[float, float] | None) -> bool:
+        self.structure_, threshold = self.structure_test_ = result or compute_structure_ratio(X)
+        return self.structure_ > threshold
+
     def _cluster(self, X: CSR, rng: np.random.Generator) -> tuple[Array, Array]:
         """Fit what `_assign` needs; return the landmarks' rows and their labels from 0."""
         raise NotImplementedError
@@ -77,13 +81,8 @@ class LandmarkPartitioner(BasePartitioner):
         self.structure_ = 0.0
         if matrix.summarize().totals.any():
             sample, indices, _ = draw_sample(matrix, _MAX_CELLS, rng)
-            self.structure_, threshold = self.structure_test_ = (
-                structure_test
-                or compute_structure_ratio(
-                    sample if evidence is None else ChunkedMatrix(evidence).take(indices)
-                )
-            )
-            if self.structure_ > threshold:
+            observed = sample if evidence is None else ChunkedMatrix(evidence).take(indices)
+            if self._test_structure(observed, structure_test):
                 landmarks, labels = self._cluster(sample, rng)
                 self._landmark_hashes = hash_rows(sample[landmarks])
                 self._landmark_labels = labels[

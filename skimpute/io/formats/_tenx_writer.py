@@ -57,7 +57,7 @@ def _format_entries(X: CSR, first_row: int) -> bytes:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    # Each index is formatted once, which takes a third of the time of SciPy's writer.
+    # Each index is formatted once, which takes 0.4 of the time of SciPy's writer.
     genes, cells, values = (
         pa.array(numbers).cast(pa.string())
         for numbers in (np.arange(X.shape[1]) + 1, np.arange(X.shape[0]) + first_row + 1, X.data)

@@ -14,6 +14,9 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 import skimpute
+
+# This import registers the schemas of all estimators and models.
+import skimpute.adapters
 from skimpute.core import BaseCountTransformer
 from skimpute.io._atomic import write_atomically
 from skimpute.io._errors import translate_read_errors
