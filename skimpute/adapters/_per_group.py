@@ -20,7 +20,7 @@ from skimpute.core import (
     Outputs,
     build_chunk_result,
 )
-from skimpute.imputers._imputer import BaseImputer
+from skimpute.imputers import BaseImputer
 from skimpute.utils import CSR, Array, ChunkedMatrix, draw_sample, make_rng
 
 

@@ -25,7 +25,7 @@ from skimpute.core import (
     predict_expected,
 )
 from skimpute.denoiser import DenoiserModel, NoGainWarning
-from skimpute.imputers._imputer import BaseImputer, NothingFilledWarning
+from skimpute.imputers import BaseImputer, NothingFilledWarning
 from skimpute.utils import (
     CSR,
     Array,

@@ -35,4 +35,5 @@ from skimpute.core._pipeline import (
     is_count_transformer,
     split_steps,
 )
+from skimpute.core._prediction import Prediction
 from skimpute.core._training import TrainingData, nest_training_fields, summarize_training

@@ -2,10 +2,8 @@
 
 import copy
 import json
-import math
 import sys
 import warnings
-from collections.abc import Callable
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -17,10 +15,10 @@ from skimpute.batches import BatchLabels, check_batch_memory, encode_batches
 from skimpute.core._estimator_model import EstimatorModel, fit_batch_factors
 from skimpute.core._held_out_score import compute_held_out_silhouette
 from skimpute.core._model import GROUP, Outputs
+from skimpute.core._prediction import Prediction
 from skimpute.core._training import TrainingData
 from skimpute.preprocessing import is_transformed
 from skimpute.utils import (
-    CSR,
     Array,
     ChunkedMatrix,
     CountsInputMixin,
@@ -34,8 +32,6 @@ from skimpute.utils import (
     use_threads,
 )
 
-#: A matrix in memory gets a multiple of this many equal chunks, so that threads end together.
-_CHUNK_MULTIPLE = 4
 _MAX_INSPECTED_ROWS = 200
 
 
@@ -191,48 +187,7 @@ class BaseCountTransformer(CountsInputMixin, TransformerMixin, BaseEstimator):
 
     def predict_groups(self, X: Matrix) -> Array:
         """Return the group label of each cell of the raw counts ``X``."""
-        return self._predict_annotation(X, GROUP)
-
-    def _predict_annotation(self, X: Matrix, name: str) -> Array:
-        matrix, _ = self._check_input(X)
-        results = self._map_chunks(
-            lambda chunk, _: self.model_.transform_chunk(chunk, None, ()), matrix
-        )
-        return np.concatenate([result.annotations[name] for result in results])
-
-    def _check_input(
-        self, X: Matrix, batch: Any = False
-    ) -> tuple[ChunkedMatrix, Callable[[slice], Array | None]]:
-        """Return ``X`` in chunks, and a function from a slice of rows to their batch codes.
-
-        ``batch`` is ``False`` for a method that takes none.
-        """
-        matrix, factors = (
-            ChunkedMatrix(check_shape(self, X, reset=False)),
-            self.model_.batch_factors,
-        )
-        if batch is None and factors.terms:
-            warnings.warn(
-                f"{type(self).__name__} was fitted with batch, but none is given now, so the "
-                "differences between batches are not restored.",
-                stacklevel=3,
-            )
-        if batch is None or batch is False:
-            return matrix, lambda _: None
-        if not factors.levels:
-            raise ValueError("batch was given, but fit had none. Pass batch to fit too.")
-        return matrix, encode_batches(
-            batch, matrix.shape[0], fitted=factors.levels
-        ).codes.__getitem__
-
-    def _map_chunks(self, function: Callable[[CSR, slice], Any], matrix: ChunkedMatrix) -> Any:
-        chunk_size = self.model_.chunk_size
-        if matrix.shape[0] > chunk_size:
-            n_chunks = _CHUNK_MULTIPLE * math.ceil(matrix.shape[0] / chunk_size / _CHUNK_MULTIPLE)
-            chunk_size = math.ceil(matrix.shape[0] / n_chunks)
-        return matrix.map(
-            function, chunk_size, self.n_jobs, type(self).__name__ if self.verbose else None
-        )
+        return Prediction(self, X).get_annotation(GROUP)
 
 
 def _to_json_value(value: Any) -> Any:

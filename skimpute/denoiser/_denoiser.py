@@ -14,7 +14,16 @@ from sklearn.utils.validation import check_is_fitted
 
 from skimpute.base import BaseCandidate
 from skimpute.components.candidates import LinearLowRank, NeighborPool, OwnCounts, PoissonLowRank
-from skimpute.core import EMBEDDING, MAIN_LAYER, BaseCountTransformer, Layer, Outputs, TrainingData
+from skimpute.core import (
+    EMBEDDING,
+    MAIN_LAYER,
+    BaseCountTransformer,
+    ChunkResult,
+    Layer,
+    Outputs,
+    Prediction,
+    TrainingData,
+)
 from skimpute.denoiser._fitting import DenoiserSettings, fit_denoiser
 from skimpute.denoiser._model import DenoiserModel
 from skimpute.denoiser._uncertainty import (
@@ -272,16 +281,15 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
         return BaseCountTransformer.score(complete, X, batch=batch)
 
     def _predict_layers(self, X: Matrix, batch: Any, *layers: Layer) -> list[Array]:
-        (matrix, get_codes), model = self._check_input(X, batch), self.model_
-        check_fits_memory(matrix.shape[0], len(model.genes), 4 * len(layers))
-        outputs = [np.empty((matrix.shape[0], len(model.genes)), np.float32) for _ in layers]
+        shape = (prediction := Prediction(self, X, batch)).matrix.shape[0], len(self.genes_)
+        check_fits_memory(*shape, 4 * len(layers))
+        outputs = [np.empty(shape, np.float32) for _ in layers]
 
-        def write_chunk(chunk: CSR, rows: slice) -> None:
-            result = model.transform_chunk(chunk, get_codes(rows), layers)
+        def write_chunk(chunk: CSR, rows: slice, result: ChunkResult) -> None:
             for output, layer in zip(outputs, layers, strict=True):
                 output[rows] = result.layers[layer]
 
-        list(self._map_chunks(write_chunk, matrix))
+        list(prediction.map(write_chunk, layers))
         return outputs
 
     def transform(self, X: Matrix, *, batch: Any = None) -> Array:
@@ -306,21 +314,18 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
         A gene with two clear levels is on where its estimate is nearer to the upper one. Any
         other gene is on where it was counted.
         """
-        matrix, get_codes = self._check_input(X, batch)
-
-        def call_chunk(chunk: CSR, rows: slice) -> CSR:
-            result = self.model_.transform_chunk(chunk, get_codes(rows), ["detected"])
-            return sp.csr_matrix(result.layers["detected"])
-
-        shape = matrix.shape[0], len(self.model_.genes)
-        return stack_rows(self._map_chunks(call_chunk, matrix), shape, bool, sparse=True)
+        shape = (prediction := Prediction(self, X, batch)).matrix.shape[0], len(self.genes_)
+        chunks = prediction.map(
+            lambda _, __, result: sp.csr_matrix(result.layers["detected"]), ["detected"]
+        )
+        return stack_rows(chunks, shape, bool, sparse=True)
 
     def predict_embedding(self, X: Matrix) -> Array:
         """Return coordinates of the cells for clustering, of shape (n_cells, n_components).
 
         In an atlas, the first columns place a cell among the parts, and the others within its part.
         """
-        return self._predict_annotation(X, EMBEDDING)
+        return Prediction(self, X).get_annotation(EMBEDDING)
 
     def predict_std(self, X: Matrix, *, batch: Any = None) -> Array:
         """Return the posterior standard deviation of each value of `transform`."""
@@ -359,17 +364,14 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
         SAVER, each gene's mean posterior variance is added to its variance. ``genes`` are names or
         column indices of ``X``, and need not be among the output genes.
         """
-        matrix, get_codes = self._check_input(X, batch)
-        indices = resolve_gene_indices(
-            "genes", genes, matrix.shape[1], getattr(self, "feature_names_in_", None)
-        )
-        model = self.model_.select_genes(indices, target_sum=1.0)
+        prediction, names = Prediction(self, X, batch), getattr(self, "feature_names_in_", None)
+        indices = resolve_gene_indices("genes", genes, self.n_features_in_, names)
+        prediction.model = self.model_.select_genes(indices, target_sum=1.0)
 
-        def sum_moments(chunk: CSR, rows: slice) -> Array:
-            layers = model.transform_chunk(chunk, get_codes(rows), [MAIN_LAYER, "std"]).layers
-            return sum_gene_moments(layers[MAIN_LAYER], layers["std"], np.diff(chunk.indptr) > 0)
+        def sum_moments(chunk: CSR, rows: slice, result: ChunkResult) -> Array:
+            return sum_gene_moments(*result.layers.values(), np.diff(chunk.indptr) > 0)
 
-        return compute_corrected_correlation(sum(self._map_chunks(sum_moments, matrix)))
+        return compute_corrected_correlation(sum(prediction.map(sum_moments, [MAIN_LAYER, "std"])))
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Return the names of the output columns."""

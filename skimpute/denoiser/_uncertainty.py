@@ -122,7 +122,7 @@ class PosteriorFormat(NamedTuple):
         return results
 
 
-def sum_gene_moments(mean: Array, std: Array, is_included: Array) -> Array:
+def sum_gene_moments(mean: Any, std: Any, is_included: Array) -> Array:
     """Return the expected sums of products of a constant and the genes, over the included rows."""
     augmented = np.column_stack([np.ones(len(mean)), mean])[is_included]
     return np.asarray(

@@ -16,6 +16,7 @@ from skimpute.core import (
     MAIN_LAYER,
     BaseCountTransformer,
     Outputs,
+    Prediction,
     TrainingData,
     summarize_training,
 )
@@ -186,13 +187,10 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
         layers: Sequence[str] = (MAIN_LAYER,),
     ) -> Matrix:
         """Concatenate ``function(chunk, *layers)`` over the chunks; sparse if ``X`` is."""
-        matrix, get_codes = self._check_input(X, batch)
-
-        def transform_chunk(chunk: CSR, rows: slice) -> CSR:
-            result = self.model_.transform_chunk(chunk, get_codes(rows), layers)
-            return function(chunk, *result.layers.values())
-
-        chunks = self._map_chunks(transform_chunk, matrix)
+        matrix = (prediction := Prediction(self, X, batch)).matrix
+        chunks = prediction.map(
+            lambda chunk, _, result: function(chunk, *result.layers.values()), layers
+        )
         stacked = stack_rows(
             chunks, matrix.shape, dtype or matrix.get_exact_dtype(), sparse=sp.issparse(X)
         )

@@ -23,7 +23,7 @@ from skimpute.utils import (
     GENE_MASK_FIELDS
     | dict.fromkeys(["pi_", "mean_", "size_", "probability_"], "genes")
     | {"mean_total_": "", "threshold_": ""},
-    non_finite=dict.fromkeys(["pi_", "mean_", "size_", "threshold_"], np.nan),
+    non_finite=dict.fromkeys(["pi_", "mean_", "size_", "probability_", "threshold_"], np.nan),
 )
 class ZINBDropoutDetector(GeneMaskDetector):
     """Find dropouts with a zero-inflated negative binomial for each gene.
