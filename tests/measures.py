@@ -9,7 +9,7 @@ from sklearn.metrics import matthews_corrcoef
 from sklearn.mixture import GaussianMixture
 from sklearn.neighbors import NearestNeighbors
 
-from skimpute import StackingDenoiser
+from skimpute import StackingDenoiser, impute
 from skimpute.metrics import molecule_gain
 from skimpute.model_selection import PooledBaseline, split_molecules
 from skimpute.preprocessing import compute_log_pca
@@ -209,3 +209,26 @@ def compute_truth_measures(shallow, deep, adata, imputed):
         contrasts = (values - values.mean(axis=0) for values in (logs[0][:, is_matched], lines))
         measures["Bulk contrast"] = _compute_mean_correlation(*contrasts, axis=1)
     return measures
+
+
+def measure_named_knockdowns(seed):
+    """Return the effect kept of 20 knockdowns to a fifth, of weak genes in 60 cells of pbmc3k."""
+    adata, rng = (
+        anndata.read_h5ad(get_reference_path("data", "pbmc3k.h5ad")),
+        np.random.default_rng(seed),
+    )
+    adata = adata[:, adata.X.getnnz(axis=0) >= 3].copy()
+    X, levels = to_array(adata.X), rng.permutation(np.minimum(np.arange(adata.n_obs) // 60, 20))
+    genes = rng.choice(
+        np.flatnonzero((X.mean(axis=0) > 0.5) & (X.mean(axis=0) < 1.2)), 20, replace=False
+    )
+    for level, gene in enumerate(genes):
+        X[levels == level, gene] = rng.binomial(X[levels == level, gene], 0.2)
+    adata.X = sp.csr_matrix(X)
+    adata.obs["guide"] = np.take([*(adata.var_names[genes] + "g1"), "NT"], levels)
+    impute(adata, StackingDenoiser(random_state=seed))
+    raw, kept = (
+        np.log([(f[levels == k, k].mean() + 1e-9) / f[levels == 20, k].mean() for k in range(20)])
+        for f in (compute_fractions(values, genes) for values in (X, adata.layers["imputed"]))
+    )
+    return kept / raw

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skimpute._anndata._audit import warn_of_leaks
 from skimpute._anndata._estimator import find_frozen_model
-from skimpute._anndata._gene_matching import match_genes
+from skimpute._anndata._gene_matching import list_gene_names, match_genes
 from skimpute._anndata._source import AnnDataSource
 from skimpute.adapters import adapt_reference, fit_per_group
 from skimpute.core import BaseCountTransformer, FittedModel, Outputs
@@ -98,7 +98,8 @@ def plan_fit(unfitted_estimator: Estimator, source: AnnDataSource) -> Imputation
         ):
             model: FittedModel = fit_per_group(estimator, matrix, batch, source.count_type)
         else:
-            model = estimator.fit_model(matrix, batch, source.count_type)
+            names = tuple(list_gene_names(source))
+            model = estimator.fit_model(matrix, batch, source.count_type, names)
         warn_of_leaks(estimator, model, source)
         return model
 

@@ -5,21 +5,24 @@ import logging
 import re
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import anndata
 import numpy as np
 import pandas as pd
 
-from skimpute._anndata._batch_keys import (
-    AUTO,
-    MAX_VOTING_CELLS,
-    BatchSelection,
-    resolve_named_batches,
-)
 from skimpute.adapters import DEFAULT_METHODS, METHODS
-from skimpute.batches import BatchLabels, encode_batches
+from skimpute.batches import (
+    BatchLabels,
+    StudyDesign,
+    encode_batches,
+    encode_columns,
+    is_design_name,
+    to_batch_column,
+)
 from skimpute.io import (
+    get_barcode_batches,
     get_gene_indices,
     list_all_result_fields,
     load_frame,
@@ -33,6 +36,7 @@ from skimpute.utils import (
     ChunkedMatrix,
     Sample,
     draw_sample,
+    get_column,
     make_rng,
     resolve_gene_indices,
     sample_indices,
@@ -44,6 +48,9 @@ from skimpute.utils import (
 _MAX_TYPED_ROWS, _MIN_TYPED_BATCH_ROWS = 1000, 30
 #: Of more batches, this many are inspected, from the shallowest to the deepest.
 _MAX_TYPED_BATCHES = 30
+#: The cells whose counts decide the roles of columns.
+_MAX_DESIGN_CELLS = 2000
+AUTO = "auto"
 
 
 class AnnDataSource:
@@ -64,6 +71,7 @@ class AnnDataSource:
         batch_key: str | Sequence[str] | None = None,
         keep_droplets: bool = False,
         count_type: str = "auto",
+        hidden_column: str | None = None,
     ) -> None:
         self.adata, self.obs, self.var = adata, load_frame(adata.obs), load_frame(adata.var)
         # inspected_counts holds the gene counts of evenly spaced rows.
@@ -80,39 +88,39 @@ class AnnDataSource:
         )
         self._skipped_columns: dict[str, str] = {}
         if batch_key is None or self.has_named_batches:
-            self._set_batches(
-                resolve_named_batches(self.obs, () if batch_key is None else batch_key)
-            )
-            self._strata = self._find_strata()
+            batches = _get_named_batches(self.obs, () if batch_key is None else batch_key)
+            self._strata = _find_strata(batches, len(self.obs))
         else:
-            self._select_batches()
+            # Droplets and the count type are decided within the columns that are named as a design.
+            columns = encode_columns(
+                self.obs.filter(filter(is_design_name, self.obs)), self._barcode_batches
+            )
+            named = {column.name: column.codes for column in columns if column.is_categorical}
+            self._strata = _find_strata(pd.DataFrame(named), len(self.obs))
+            design = self.infer_design(hidden=hidden_column)
+            design.log_roles()
+            batches, self._skipped_columns = design.get_batches(), design.list_skipped()
+        self.batch = encode_batches(batches, len(batches)) if batches.shape[1] else None
+        self.batch_keys = list(map(str, batches))
         self.count_type = self._resolve_count_type(count_type)
 
-    def _set_batches(self, frame: pd.DataFrame) -> None:
-        self.batch = encode_batches(frame, len(frame)) if frame.shape[1] else None
-        self.batch_keys = list(map(str, frame))
+    @cached_property
+    def _barcode_batches(self) -> Array:
+        return get_barcode_batches(self.obs.index)
 
-    def _find_strata(self) -> Array:
-        return self.batch.find_strata() if self.batch else np.zeros(len(self.obs), int)
-
-    def _select_batches(self) -> None:
-        results = list_all_result_fields(self.adata)
-        selection = BatchSelection(
-            self.obs[[name for name in self.obs if f"obs/{name}" not in results]]
-        )
-        # Droplets and the count type are decided within the columns that are taken by name.
-        self._set_batches(pd.DataFrame(selection.columns))
-        self._strata = self._find_strata()
+    def infer_design(self, declared: str | None = None, hidden: str | None = None) -> StudyDesign:
+        """Return the design in the columns of ``obs`` that are not skimpute's results."""
 
         def sample_cells() -> tuple[CSR, Array]:
             rows = np.flatnonzero(self.get_cell_mask())
-            rows = rows[sample_indices(len(rows), MAX_VOTING_CELLS, make_rng(0))]
+            rows = rows[sample_indices(len(rows), _MAX_DESIGN_CELLS, make_rng(0))]
             return self.gene_matrix.take(rows), rows
 
-        selection.decide_by_counts(sample_cells)
-        selection.log_choice()
-        self._set_batches(pd.DataFrame(selection.columns))
-        self._skipped_columns = selection.skipped
+        results = list_all_result_fields(self.adata) - {f"obs/{declared}", f"obs/{hidden}"}
+        obs = self.obs[[name for name in self.obs if f"obs/{name}" not in results]]
+        return StudyDesign(
+            obs, self._barcode_batches, sample_cells, declared, hidden if hidden in obs else None
+        )
 
     def _resolve_count_type(self, count_type: str) -> str:
         if not self._strata.any() or self._is_count_type_given:
@@ -202,6 +210,25 @@ class AnnDataSource:
         for index in np.setdiff1d(indices, self.gene_indices)[:1]:
             raise ValueError(f"{parameter}: {var.index[index]!r} is not a Gene Expression feature.")
         return list(map(int, np.searchsorted(self.gene_indices, indices)))
+
+
+def _get_named_batches(obs: pd.DataFrame, batch_key: str | Sequence[str]) -> pd.DataFrame:
+    batches = {}
+    for key in [batch_key] if isinstance(batch_key, str) else batch_key:
+        batches[key] = to_batch_column(values := get_column(obs, "batch_key", key))
+        limit = max(len(obs) // 3, 2)
+        if isinstance(batches[key], pd.Categorical) and values.nunique() > limit:
+            raise ValueError(
+                f"batch_key={key!r} has {values.nunique():,} unique values for {len(obs):,} cells; "
+                f"expected at most {limit:,}. Name a column of samples or conditions."
+            )
+    return pd.DataFrame(batches)
+
+
+def _find_strata(batches: pd.DataFrame, n_rows: int) -> Array:
+    return (
+        encode_batches(batches, n_rows).find_strata() if batches.shape[1] else np.zeros(n_rows, int)
+    )
 
 
 def check_anndata(adata: Any) -> None:

@@ -2,33 +2,28 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import anndata
 import numpy as np
 import pandas as pd
-from scipy.stats import false_discovery_control, ttest_ind_from_stats
-from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
-from skimpute._anndata import AnnDataSource, list_replicate_columns
-from skimpute.analysis._inputs import encode_groups, open_source, sum_groups
-from skimpute.utils import (
-    CSR,
-    Array,
-    compute_row_totals,
-    get_column,
-    get_thread_count,
-    import_extra,
-    safe_divide,
-    to_csr,
-    to_fractions,
+from skimpute._anndata import AnnDataSource
+from skimpute.analysis._comparison import (
+    UntestableError,
+    are_paired,
+    average_covariates,
+    build_design_matrix,
+    resolve_comparison,
 )
+from skimpute.analysis._inputs import encode_groups, open_source
+from skimpute.analysis._statistics import compare_cells, compare_samples
+from skimpute.batches import MIN_REPLICATES
+from skimpute.utils import Array, check_number, get_column
 
-#: The fewest cells and samples that each of the two values needs in a group.
-_MIN_CELLS, _MIN_SAMPLES = 10, 2
-_COLUMNS = ["group", "gene", "log2_fold_change", "pvalue", "qvalue"]
+_COLUMNS = ["group", "gene", "log2_fold_change", "pvalue", "qvalue", "base_mean", "standard_error"]
 
 
 def find_differential_genes(
@@ -39,11 +34,14 @@ def find_differential_genes(
     *,
     groupby: str | None = None,
     replicate: str | None = "auto",
+    covariates: str | Sequence[str] | None = "auto",
+    min_cells: int = 10,
 ) -> pd.DataFrame:
     """Compare the cells whose ``obs[column]`` is ``test`` with those where it is ``reference``.
 
-    P-values come from the raw counts, never from imputed values. With replicates, the counts are
-    summed by sample and tested with PyDESeq2, paired if each replicate has both values. Without,
+    P-values come from the raw counts, never from imputed values. A *sample* is one replicate's
+    cells of one value, over all its lanes and libraries. The samples' sums are tested with
+    PyDESeq2, paired if at least half of the replicates have both values. Without replicates,
     Welch's t-test compares each gene's fraction of the cells' totals, and the result is about these
     cells only.
 
@@ -55,16 +53,24 @@ def find_differential_genes(
     groupby : str, optional
         A column of ``obs``, such as the cell types. Each group is tested on its own.
     replicate : str or None, default="auto"
-        The column of donors or samples. ``"auto"`` finds it by its name, and logs its choice.
-        ``None`` tests cells.
+        The column of biological units, such as donors. ``"auto"`` takes it from the
+        study's design, and raises an error if several could be meant. ``None`` tests cells.
+    covariates : str, list of str or None, default="auto"
+        Columns to adjust for. ``"auto"`` takes the batch and library columns that the two values
+        do not share equally. One that cannot be told apart from ``column`` is an error.
+    min_cells : int, default=10
+        A sample with fewer cells in a group is left out there.
 
     Returns
     -------
     DataFrame
-        ``group``, ``gene``, ``log2_fold_change`` (``test`` over ``reference``), ``pvalue`` and
-        ``qvalue``, which is adjusted within the group; sorted by p-value within each group. Genes
-        without counts are left out. ``attrs`` has the ``replicate`` column, the ``design``, and
-        the reason for each ``skipped`` group, which is also given in a warning.
+        ``group``, ``gene``, ``log2_fold_change`` (``test`` over ``reference``), ``pvalue``,
+        ``qvalue`` (adjusted within the group), ``base_mean`` (the mean normalised count of a
+        sample, or of a cell) and the fold change's ``standard_error``; sorted by p-value within
+        each group. Genes without counts are left out. PyDESeq2 gives a q-value of NaN to a gene
+        whose counts are too low to be significant, and also a p-value of NaN to one with an
+        outlying sample. ``attrs`` has the ``replicate`` column, the ``design``, the ``formula``,
+        the ``cells_per_sample`` by group, and the reason for each ``skipped`` group.
 
     Examples
     --------
@@ -74,184 +80,111 @@ def find_differential_genes(
     ...     find_differential_genes(adata, "condition", "drug", "control")["gene"][0]
     '0'
     """
-    source = open_source(adata)
-    values = get_column(source.obs, "column", column)
-    arms = np.full(len(values), -1)
-    for arm, (parameter, value) in enumerate((("reference", reference), ("test", test))):
-        if not (is_member := values.isin([value]).to_numpy()).any() or test == reference:
-            raise ValueError(
-                f"{parameter}={value!r} is not valid: give two different values of "
-                f"obs[{column!r}], "
-                f"which has {values.dropna().unique().tolist()[:20]}."
-            )
-        arms[is_member] = arm
+    check_number("min_cells", min_cells, 1)
+    source, values = open_source(adata), [str(reference), str(test)]
     codes, groups = encode_groups(source, groupby)
-    cells = pd.DataFrame({"group": np.where(arms < 0, -1, codes), "arm": arms})
-    name, samples = _select_replicates(source.obs, replicate, column, arms)
-    is_paired = False
-    if samples is None:
-        warnings.warn(
-            "There are no replicates, so cells are tested. The result is about these cells only, "
-            "and does not show that other samples would differ.",
-            stacklevel=2,
-        )
-    else:
-        cells["sample"] = pd.factorize(samples.astype(str).mask(samples.isna()), sort=True)[0]
-        cells.loc[cells["sample"] < 0, "group"] = -1
-        is_paired = bool((cells[cells["group"] >= 0].groupby("sample")["arm"].nunique() == 2).all())
-        if is_paired:
-            cells.loc[
-                cells.groupby(["group", "sample"])["arm"].transform("nunique") < 2, "group"
-            ] = -1
-        logging.getLogger("skimpute").warning(
-            f"Summing the raw counts by {name!r} for PyDESeq2, "
-            f"{'paired' if is_paired else 'unpaired'}."
-        )
-    skipped = {}
+    arms = np.where(codes < 0, -1, _encode_arms(source.obs, column, test, reference))
+    comparison = resolve_comparison(source, column, arms, groupby, replicate, covariates)
+    cells = pd.DataFrame({"group": codes, "replicate": comparison.replicates, "arm": arms})
+    cells = cells[(cells >= 0).all(axis=1)]
+    samples = cells.groupby(list(cells)).size().reset_index(name="n_cells")
+    units = np.full(len(arms), -1)
+    units[cells.index] = cells.groupby(list(cells)).ngroup()
+    is_large = samples["n_cells"] >= (min_cells if comparison.replicate else max(min_cells, 2))
+    is_paired = bool(comparison.replicate) and are_paired(samples[is_large])
+    adjustments = average_covariates(comparison, units, samples, column)
+    matrices, skipped = {}, {}
     for code, group in enumerate(groups):
-        if reason := _diagnose_group(cells[cells["group"] == code]):
-            skipped[group] = reason
-            cells.loc[cells["group"] == code, "group"] = -1
+        rows = samples[is_large & (samples["group"] == code)]
+        try:
+            _check_sizes(samples[samples["group"] == code], rows, comparison.replicate, min_cells)
+            matrices[group] = rows
+            if comparison.replicate:
+                matrices[group] = build_design_matrix(
+                    rows, adjustments, comparison.names, values, is_paired
+                )
+        except UntestableError as error:
+            skipped[group] = str(error)
+            matrices.pop(group, None)
     if skipped:
-        warnings.warn(
-            f"Not tested: "
-            f"{'; '.join(f'{group!r} has {reason}' for group, reason in skipped.items())}.",
-            stacklevel=2,
+        reasons = "; ".join(f"{group!r} has {reason}" for group, reason in skipped.items())
+        warnings.warn(f"Not tested: {reasons}.", stacklevel=2)
+    terms = [str(comparison.replicate)] * is_paired + [*comparison.covariates, column]
+    table = _run_tests(
+        source, units, matrices, bool(comparison.replicate), f"~ {' + '.join(terms)}"
+    )
+    sizes: dict[Any, dict[str, int]] = {}
+    for code, sample, arm, n_cells in samples.itertuples(index=False):
+        label = (
+            f"{comparison.names[sample]}, {values[arm]}" if comparison.replicate else values[arm]
         )
-    tested = groups[np.unique(cells["group"][cells["group"] >= 0])]
-    tables = []
-    if len(tested):
-        results = (
-            _test_cells(source, cells)
-            if samples is None
-            else _test_samples(source, cells, is_paired, [str(reference), str(test)])
-        )
-        gene_labels = source.get_gene_labels()
-        for result, group in zip(
-            tqdm(results, "Testing", len(tested), disable=len(tested) < 2, leave=False),
-            tested,
-            strict=True,
-        ):
-            labelled = result.assign(group=group, gene=gene_labels[result.index])
-            tables.append(labelled[_COLUMNS].sort_values("pvalue", kind="stable"))
-    table = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=_COLUMNS)
+        sizes.setdefault(groups[code], {})[label] = n_cells
     table.attrs = {
-        "replicate": name,
-        "design": "cells" if samples is None else "paired" if is_paired else "unpaired",
+        "replicate": comparison.replicate,
+        "design": "paired" if is_paired else "unpaired" if comparison.replicate else "cells",
+        "formula": f"~ {' + '.join(terms)}",
+        "cells_per_sample": sizes,
         "skipped": skipped,
     }
     return table
 
 
-def _select_replicates(
-    obs: pd.DataFrame, replicate: str | None, column: str, arms: Array
-) -> tuple[str | None, pd.Series | None]:
-    if replicate is None:
-        return None, None
-    if replicate != "auto":
-        return replicate, get_column(obs, "replicate", replicate)
-    for name, samples in list_replicate_columns(obs).items():
-        # A second arm with one sample is too few to test, which is then reported.
-        if name != column and max(samples[arms == arm].nunique() for arm in (0, 1)) >= _MIN_SAMPLES:
-            return name, samples
-    return None, None
-
-
-def _diagnose_group(cells: pd.DataFrame) -> str | None:
-    """Return why the ``cells`` of a group cannot be tested, if so."""
-    arms = [cells[cells["arm"] == arm] for arm in (1, 0)]
-    if min(sizes := [len(arm) for arm in arms]) < _MIN_CELLS:
-        return f"{sizes[0]} test and {sizes[1]} reference cells, and needs {_MIN_CELLS} of each"
-    if "sample" in cells and min(sizes := [arm["sample"].nunique() for arm in arms]) < _MIN_SAMPLES:
-        return (
-            f"{sizes[0]} test and {sizes[1]} reference samples, and needs {_MIN_SAMPLES} of each "
-            "(replicate=None tests cells)"
-        )
-    return None
-
-
-def _encode_units(cells: pd.DataFrame) -> tuple[Array, pd.DataFrame]:
-    """Return each cell's row in the sorted table of distinct rows of ``cells``, or -1."""
-    is_used, codes = cells["group"].to_numpy() >= 0, np.full(len(cells), -1)
-    units, codes[is_used] = np.unique(cells[is_used].to_numpy(), axis=0, return_inverse=True)
-    return codes, pd.DataFrame(units, columns=cells.columns)
-
-
-def _test_cells(source: AnnDataSource, cells: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    def compute_terms(chunk: CSR, rows: slice) -> list[Any]:
-        fractions, totals = to_fractions(chunk), compute_row_totals(chunk)
-        return [
-            fractions,
-            to_csr(fractions).power(2),
-            np.column_stack([np.ones(len(totals)), safe_divide(1, totals)]),
-        ]
-
-    codes, units = _encode_units(cells)
-    terms = sum_groups(source, codes, len(units), compute_terms)
-    for first in range(0, len(units), 2):
-        sums, squares, depths = (term[first : first + 2] for term in terms)
-        genes, sizes = np.flatnonzero(sums.any(axis=0)), depths[:, :1]
-        means, inverse_totals = sums[:, genes] / sizes, depths[:, 1:] / sizes
-        pooled = (means * sizes).sum(axis=0) / sizes.sum()
-        # A rare gene can have no count on one side. Its variance there is at least Poisson's.
-        deviations = np.sqrt(
-            np.maximum(
-                (squares[:, genes] - sizes * means**2) / (sizes - 1), pooled * inverse_totals
+def _encode_arms(obs: pd.DataFrame, column: str, test: Any, reference: Any) -> Array:
+    """Return 0 for ``reference``, 1 for ``test`` and -1 for any other value."""
+    values, arms = get_column(obs, "column", column), np.full(len(obs), -1)
+    for arm, (parameter, value) in enumerate((("reference", reference), ("test", test))):
+        if not (is_member := values.isin([value]).to_numpy()).any() or test == reference:
+            raise ValueError(
+                f"{parameter}={value!r} is not valid: give two different values of "
+                f"obs[{column!r}], which has {values.dropna().unique().tolist()[:20]}."
             )
+        arms[is_member] = arm
+    return arms
+
+
+def _check_sizes(
+    samples: pd.DataFrame, large: pd.DataFrame, replicate: str | None, min_cells: int
+) -> None:
+    """Raise unless each arm has enough of the ``large`` samples among a group's ``samples``."""
+    n_reference, n_test = np.bincount(samples["arm"], samples["n_cells"], 2).astype(int)
+    if min(n_reference, n_test) < min_cells or (not replicate and len(large) < 2):
+        raise UntestableError(
+            f"{n_test} test and {n_reference} reference cells, and needs {min_cells} of each"
         )
-        pvalues = ttest_ind_from_stats(
-            means[0], deviations[0], sizes[0], means[1], deviations[1], sizes[1], equal_var=False
-        ).pvalue
-        # Half a molecule keeps the fold change finite.
-        logs = np.log2(means + (inverse_totals / sizes).mean() / 2)
-        yield pd.DataFrame(
-            {
-                "log2_fold_change": logs[1] - logs[0],
-                "pvalue": pvalues,
-                "qvalue": false_discovery_control(pvalues),
-            },
-            genes,
+    n_reference, n_test = np.bincount(large["arm"], minlength=2)
+    if replicate and min(n_reference, n_test) < MIN_REPLICATES:
+        raise UntestableError(
+            f"{n_test} test and {n_reference} reference samples of {replicate!r} with {min_cells} "
+            f"cells, and needs {MIN_REPLICATES} of each (replicate=None tests cells)"
         )
 
 
-def _test_samples(
-    source: AnnDataSource, cells: pd.DataFrame, is_paired: bool, values: list[str]
-) -> Iterator[pd.DataFrame]:
-    import_extra("pydeseq2", "deseq")
-    codes, units = _encode_units(cells)
-    sums = np.rint(sum_groups(source, codes, len(units), lambda chunk, _: [chunk])[0]).astype(
-        np.int64
-    )
-    members = list(units.groupby("group").indices.values())
-    n_processes = min(len(members), n_cores := get_thread_count(None))
-    tasks = (
-        delayed(_run_deseq)(sums[rows], units.iloc[rows], is_paired, values, n_cores // n_processes)
-        for rows in members
-    )
-    yield from Parallel(n_processes, return_as="generator")(tasks)
-
-
-def _run_deseq(
-    sums: Array, units: pd.DataFrame, is_paired: bool, values: list[str], n_processes: int
+def _run_tests(
+    source: AnnDataSource,
+    units: Array,
+    matrices: dict[Any, pd.DataFrame],
+    has_replicates: bool,
+    formula: str,
 ) -> pd.DataFrame:
-    from pydeseq2.dds import DeseqDataSet
-    from pydeseq2.ds import DeseqStats
-
-    genes, metadata = np.flatnonzero(sums.any(axis=0)), units.astype(str).rename(index=str)
-    # PyDESeq2's p-values depend slightly on which level sorts first, so the user's values are kept.
-    metadata["arm"] = np.take(values, units["arm"])
-    dataset = DeseqDataSet(
-        counts=pd.DataFrame(sums[:, genes], metadata.index, genes.astype(str)),
-        metadata=metadata,
-        design="~sample + arm" if is_paired else "~arm",
-        # The default takes the genes that every sample has, and a small group may have none.
-        size_factors_fit_type="ratio" if sums.all(axis=0).any() else "poscounts",
-        n_cpus=n_processes,
-        quiet=True,
-    )
-    dataset.deseq2()
-    statistics = DeseqStats(dataset, ["arm", *values[::-1]], n_cpus=n_processes, quiet=True)
-    statistics.summary()
-    return statistics.results_df.rename(
-        columns={"log2FoldChange": "log2_fold_change", "padj": "qvalue"}
-    ).set_axis(genes)
+    """Return the results of all groups; the index of each of ``matrices`` holds its ``units``."""
+    if not matrices:
+        return pd.DataFrame(columns=_COLUMNS)
+    logger = logging.getLogger("skimpute")
+    if has_replicates:
+        logger.warning(f"Testing the sums of the raw counts with PyDESeq2: {formula}.")
+        results = compare_samples(source, units, list(matrices.values()))
+    else:
+        tested = pd.Index(np.concatenate([matrix.index for matrix in matrices.values()]))
+        results = compare_cells(source, tested.get_indexer(units), len(tested))
+    labels, tables = source.get_gene_labels(), []
+    bar = tqdm(results, "Testing", len(matrices), disable=len(matrices) < 2, leave=False)
+    for result, group in zip(bar, matrices, strict=True):
+        labelled = result.assign(group=group, gene=labels[result.index])
+        tables.append(labelled[_COLUMNS].sort_values("pvalue", kind="stable"))
+    table = pd.concat(tables, ignore_index=True)
+    if n_missing := table["qvalue"].isna().sum():
+        logger.warning(
+            f"{n_missing:,} of {len(table):,} q-values are NaN: PyDESeq2 gives none to a gene with "
+            "too few counts to be significant, or with an outlying sample."
+        )
+    return table

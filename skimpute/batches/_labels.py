@@ -98,3 +98,10 @@ def encode_batches(
             )
         codes[:, index] = mapping[raw_codes]
     return BatchLabels(codes, levels)
+
+
+def is_nested(codes: Array, finer_codes: Array) -> bool:
+    """Return whether ``codes`` is constant within each of the non-negative ``finer_codes``."""
+    values = np.empty(finer_codes.max() + 1, codes.dtype)
+    values[finer_codes] = codes
+    return bool((values[finer_codes] == codes).all())

@@ -6,11 +6,12 @@ both are weighted by ``1 / (1 + m / 4)``. That bounds what any one cell adds to 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
 
-from skimpute.batches._labels import BatchLabels, is_numeric_column
+from skimpute.batches._labels import BatchLabels, is_nested, is_numeric_column
 from skimpute.preprocessing import SPIKE_OFFSET, SPIKE_SLOPE
 from skimpute.utils import (
     CSR,
@@ -19,7 +20,9 @@ from skimpute.utils import (
     check_sizes,
     compile_kernel,
     compute_gene_means,
+    encode_sparse_one_hot,
     get_available_memory,
+    get_row_arrays,
     select_spaced_indices,
     to_dense,
 )
@@ -30,6 +33,8 @@ _MAX_CLUSTERS = 32
 _MIN_CELLS_PER_ENTRY = 40
 #: Bounds levels x clusters of one column, unless it has more levels than this.
 _MAX_TABLE_ROWS = 768
+#: The same for a column of samples, whose attributes share its sums.
+_MAX_SHARED_ROWS = 3072
 #: A numeric covariate is tested between halves, which fits a trend, and then for curvature.
 _NUMERIC_BINS = (2, 6)
 #: The negative binomial size for which the weights are optimal.
@@ -44,14 +49,27 @@ _N_PILOT_CELLS = 300
 Predictor = Callable[[CSR], tuple[CSR, Array, Array]]
 
 
-@dataclass
-class LevelSums:
-    """The sums of one column, at the resolution of clusters that its number of levels allows."""
+class Term(NamedTuple):
+    """A column, at the resolution at which it is tested."""
 
     column: int
     #: The tested level of each code, and each code's quantile if the column is numeric.
     level_map: Array
     quantiles: Array | None
+    #: The finest column within whose levels this one is constant; it may be this one.
+    root: int
+
+    @property
+    def n_levels(self) -> int:
+        """The number of tested levels."""
+        return int(self.level_map.max()) + 1
+
+
+@dataclass
+class LevelSums:
+    """The sums of one `Term`, by level and by merged cluster."""
+
+    term: Term
     cluster_map: Array
     #: The nodes of the cluster tree by merged label, with the root first.
     nodes: Array
@@ -70,22 +88,37 @@ def _count_clusters(n_cells: int, n_levels: int) -> int:
     return int(np.clip(limit, 1, _MAX_CLUSTERS))
 
 
-def _iter_level_maps(batch: BatchLabels) -> Iterator[tuple[int, Array, Array | None]]:
-    for column, levels in enumerate(batch.levels):
-        sizes = np.bincount(batch.codes[:, column], minlength=len(levels))
-        if is_numeric_column(levels):
-            quantiles = (np.cumsum(sizes) - sizes / 2) / sizes.sum()
-            for n_bins in _NUMERIC_BINS:
-                bins = np.minimum(quantiles * n_bins, n_bins - 1).astype(int)
-                yield column, np.unique(bins, return_inverse=True)[1], quantiles
-        else:
-            yield column, np.arange(len(levels)), None
+def list_terms(batch: BatchLabels) -> list[Term]:
+    """Return the terms of all columns, those with the fewest levels first."""
+    terms, finest = [], list[int]()
+    for column in sorted(range(len(batch.levels)), key=lambda index: -len(batch.levels[index])):
+        levels, codes = batch.levels[column], batch.codes[:, column]
+        root = next((other for other in finest if is_nested(codes, batch.codes[:, other])), column)
+        if not is_numeric_column(levels):
+            finest += [column] * (root == column)
+            terms.append(Term(column, np.arange(len(levels)), None, root))
+            continue
+        sizes = np.bincount(codes, minlength=len(levels))
+        quantiles = (np.cumsum(sizes) - sizes / 2) / sizes.sum()
+        for n_bins in _NUMERIC_BINS:
+            bins = np.minimum(quantiles * n_bins, n_bins - 1).astype(int)
+            terms.append(Term(column, np.unique(bins, return_inverse=True)[1], quantiles, root))
+    return sorted(terms, key=lambda term: (term.n_levels, term.column))
+
+
+def _iter_accumulated_terms(terms: list[Term], n_cells: int) -> Iterator[tuple[Term, int]]:
+    """Yield the terms that are summed over the cells, with the clusters that they need."""
+    for term in (term for term in terms if term.root == term.column):
+        attributes = [other for other in terms if other.root == term.column != other.column]
+        n_clusters = max(_count_clusters(n_cells, other.n_levels) for other in [term, *attributes])
+        yield term, max(min(n_clusters, _MAX_SHARED_ROWS // term.n_levels), 1)
 
 
 def check_batch_memory(batch: BatchLabels, n_genes: int) -> None:
     """Raise if the sums for ``batch`` would not fit in memory."""
-    sizes = [level_map.max() + 1 for _, level_map, _ in _iter_level_maps(batch)]
-    n_rows = sum(size * _count_clusters(len(batch.codes), size) for size in sizes)
+    terms = list(_iter_accumulated_terms(list_terms(batch), len(batch.codes)))
+    sizes = [term.n_levels for term, _ in terms]
+    n_rows = sum(term.n_levels * n_clusters for term, n_clusters in terms)
     required_bytes = n_rows * n_genes * _BYTES_PER_ENTRY
     if required_bytes > (available_bytes := get_available_memory()):
         raise MemoryError(
@@ -159,39 +192,25 @@ def estimate_gene_scale(matrix: ChunkedMatrix, predict: Predictor) -> Array:
 def accumulate_level_sums(
     matrix: ChunkedMatrix,
     batch: BatchLabels,
+    terms: list[Term],
     predict: Predictor,
     scale: Array,
     coordinates: Array,
     chunk_size: int,
 ) -> list[LevelSums]:
-    """Sum over all rows of ``matrix``; the columns with the fewest levels come first.
+    """Sum the ``terms`` that are their own root over all rows of ``matrix``.
 
     The expectations are multiplied by ``scale``, and ``coordinates`` has one point per cluster.
     """
     tables = []
-    for column, level_map, quantiles in sorted(
-        _iter_level_maps(batch), key=lambda item: item[1].max()
-    ):
-        n_levels = level_map.max() + 1
-        cluster_map, nodes = _cut_tree(coordinates, _count_clusters(matrix.shape[0], n_levels))
-        observed, expected = np.zeros((2, n_levels, nodes.shape[1], len(scale)), np.float32)
-        entries = level_map[batch.codes[:, column]] * nodes.shape[1]
+    for term, n_clusters in _iter_accumulated_terms(terms, matrix.shape[0]):
+        cluster_map, nodes = _cut_tree(coordinates, n_clusters)
+        observed, expected = np.zeros((2, term.n_levels, nodes.shape[1], len(scale)), np.float32)
+        entries = term.level_map[batch.codes[:, term.column]] * nodes.shape[1]
         moments = np.zeros((4, *observed.shape[1:]))
-        tables.append(
-            LevelSums(
-                column,
-                level_map,
-                quantiles,
-                cluster_map,
-                nodes,
-                observed,
-                expected,
-                entries,
-                moments,
-            )
-        )
-    # The cuts are nested, and the first is the finest.
-    finest = tables[0].cluster_map
+        tables.append(LevelSums(term, cluster_map, nodes, observed, expected, entries, moments))
+    # The cuts are nested.
+    finest = max((table.cluster_map for table in tables), key=np.max)
     representatives = np.unique(finest, return_index=True)[1]
     merged_labels = np.array([table.cluster_map[representatives] for table in tables])
     offsets = np.array([table.entries for table in tables])
@@ -204,8 +223,9 @@ def accumulate_level_sums(
         used, inverse = np.unique(entries, axis=1, return_inverse=True)
         sums = np.zeros((2, used.shape[1], len(scale)), np.float32)
         moments = np.zeros((4, len(representatives), len(scale)), np.float32)
-        arrays = counts.data, counts.indices, counts.indptr
-        _accumulate_rows(arrays, expected, scale, inverse.ravel(), clusters, sums, moments)
+        _accumulate_rows(
+            get_row_arrays(counts), expected, scale, inverse.ravel(), clusters, sums, moments
+        )
         return entries, used, sums, moments
 
     all_entries, total = [], np.zeros((4, len(representatives), len(scale)))
@@ -219,8 +239,33 @@ def accumulate_level_sums(
         total[:3] += moments[:3]
         np.maximum(total[3], moments[3], out=total[3])
     for table, entries, labels in zip(tables, np.hstack(all_entries), merged_labels, strict=True):
-        table.entries = entries
-        for cluster, label in enumerate(labels):
-            table.moments[:3, label] += total[:3, cluster]
-            np.maximum(table.moments[3, label], total[3, cluster], out=table.moments[3, label])
+        table.entries, table.moments = entries, _merge_moments(total, labels)
     return tables
+
+
+def _merge_moments(moments: Array, labels: Array) -> Array:
+    members = [moments[:, labels == label] for label in range(labels.max() + 1)]
+    return np.stack(
+        [[*member[:3].sum(axis=1), member[3].max(axis=0)] for member in members], axis=1
+    )
+
+
+def merge_sums(sums: LevelSums, term: Term, batch: BatchLabels, coordinates: Array) -> LevelSums:
+    """Return the sums of ``term`` from those of its root, in the clusters that its levels allow."""
+    n_levels, n_clusters, n_genes = sums.observed.shape
+    n_merged = min(_count_clusters(len(batch.codes), term.n_levels), n_clusters)
+    if sums.term is term and n_merged == n_clusters:
+        return sums
+    cluster_map, nodes = _cut_tree(coordinates, n_merged)
+    labels = cluster_map[np.unique(sums.cluster_map, return_index=True)[1]]
+    entries = term.level_map[batch.codes[:, term.column]] * nodes.shape[1]
+    entries += labels[sums.entries % n_clusters]
+    targets = np.zeros(n_levels * n_clusters, int)
+    targets[sums.entries] = entries
+    members = encode_sparse_one_hot(targets, term.n_levels * nodes.shape[1]).T.tocsr()
+    observed, expected = (
+        (members @ table.reshape(-1, n_genes)).reshape(term.n_levels, -1, n_genes)
+        for table in (sums.observed, sums.expected)
+    )
+    moments = _merge_moments(sums.moments, labels)
+    return LevelSums(term, cluster_map, nodes, observed, expected, entries, moments)

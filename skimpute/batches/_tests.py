@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import chdtrc, chdtri, logit
+from scipy.special import chdtri, erfc, logit
 from scipy.stats import false_discovery_control
 from sklearn.utils import gen_batches
 
@@ -142,6 +142,28 @@ class LevelTest:
             list(map_in_threads(function, (genes[step] for step in steps), None)), axis=-1
         )
 
+    def fit_target_factors(self, targets: Array, global_level: float) -> tuple[Array, Array] | None:
+        """Like `fit_factors`, with one hypothesis for each row of level and gene in ``targets``."""
+        levels, (genes, columns) = targets[:, 0], np.unique(targets[:, 1], return_inverse=True)
+        root = self.sums.nodes[:1]
+        observed, _, _, statistics = (array[:, 0] for array in self._sum_nodes(genes, root))
+        is_discovery = _find_discoveries(
+            _compute_pvalues(statistics[levels, columns])[None], global_level
+        )[0]
+        if not is_discovery.any():
+            return None
+        is_target = np.zeros(observed.shape, bool)
+        is_target[levels[is_discovery], columns[is_discovery]] = True
+        # All other levels share one factor, which keeps the gene's total.
+        expected = self.sums.expected.take(genes, axis=2).sum(axis=1)
+        expected *= safe_divide(observed.sum(axis=0), expected.sum(axis=0))
+        observed, expected = (
+            np.where(is_target, sums, (sums * ~is_target).sum(axis=0)) + _PSEUDOCOUNT
+            for sums in (observed, expected)
+        )
+        ratios = to_dense(observed / expected)[:, None, is_target.any(axis=0)]
+        return genes[is_target.any(axis=0)], ratios.repeat(root.shape[1], axis=1)
+
     def fit_factors(self, global_level: float) -> tuple[Array, Array] | None:
         """Return the genes with an effect, and their factors by level, cluster and gene.
 
@@ -154,7 +176,7 @@ class LevelTest:
             lambda genes: self._sum_nodes(genes, nodes)[3].max(axis=0), self.testable
         )
         is_discovery = _find_discoveries(
-            np.minimum(chdtrc(1, largest) * self.n_free, 1), global_level
+            np.minimum(_compute_pvalues(largest) * self.n_free, 1), global_level
         )
         genes = self.testable[is_discovery.any(axis=0)]
         if len(genes) == 0:
@@ -186,6 +208,11 @@ class LevelTest:
             ratios[:, 1, outer[node, columns] <= 0] = 1
             values[:, :, columns] = ratios[:, np.where(nodes[node], 0, 1)]
         return genes, values
+
+
+def _compute_pvalues(statistics: Array) -> Array:
+    """Return the chi-squared tail for one degree of freedom; SciPy's chdtrc is 20 times slower."""
+    return np.asarray(erfc(np.sqrt(statistics.astype(float) / 2)))
 
 
 def _find_discoveries(pvalues: Array, global_level: float) -> Array:

@@ -28,7 +28,7 @@ def run_compare(
             raise ValueError(f"The report is a web page: name it {output.stem}.html.")
         check_output(output, inputs.sources, force=force)
     with write_atomically(output) if output else contextlib.nullcontext() as temporary_path:
-        with open_source(inputs, log_progress) as source:
+        with open_source(inputs, log_progress, hidden_column=labels) as source:
             log_progress("Running the three methods and the controls")
             assessment = assess(source, labels, seed, jobs)
         click.echo(assessment.format_table().to_string(index=False))

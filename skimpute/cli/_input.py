@@ -32,7 +32,9 @@ class InputOptions(NamedTuple):
         """Return the paths, for messages."""
         return ", ".join(map(str, self.sources))
 
-    def build_source(self, adata: anndata.AnnData) -> AnnDataSource:
+    def build_source(
+        self, adata: anndata.AnnData, hidden_column: str | None = None
+    ) -> AnnDataSource:
         """Validate the opened input."""
         formats = [detect_input_format(path, self.get_read_options()) for path in self.sources]
         keep_droplets = self.keep_droplets or all(entry.is_pipeline_output for entry in formats)
@@ -42,6 +44,7 @@ class InputOptions(NamedTuple):
             parse_batch_keys(self.batch_key, adata.obs),
             keep_droplets,
             self.count_type,
+            hidden_column,
         )
 
 
@@ -52,11 +55,14 @@ def pop_input_options(options: dict[str, Any]) -> InputOptions:
 
 @contextmanager
 def open_source(
-    inputs: InputOptions, log_progress: ProgressCallback, temporary_directory: Path | None = None
+    inputs: InputOptions,
+    log_progress: ProgressCallback,
+    temporary_directory: Path | None = None,
+    hidden_column: str | None = None,
 ) -> Iterator[AnnDataSource]:
-    """Open and validate the input."""
+    """Open and validate the input. No automatic batch reveals ``hidden_column``."""
     log_progress(f"Reading {inputs.describe()}")
     with open_samples(
         inputs.sources, inputs.get_read_options(temporary_directory), inputs.layer
     ) as (adata, _):
-        yield inputs.build_source(adata)
+        yield inputs.build_source(adata, hidden_column)

@@ -71,11 +71,19 @@ def fit_batch_factors(
     """Return the factors of ``batch``, against ``predict`` or else the model's estimates."""
     if batch is None or len(model.genes) == 0 or (relative and not batch.codes.any()):
         return BatchFactors([] if batch is None else batch.levels, [])
+    genes = model.genes if model.outputs.preserves_observed else slice(None)
+    gene_indices = {
+        name.upper(): index
+        for names in model.training.gene_names
+        for index, name in enumerate(names[genes].tolist())
+        if not name.isdigit()
+    }
     return estimate_batch_factors(
         matrix,
         batch,
         predict or partial(predict_expected, model),
         model.get_cluster_coordinates(),
+        gene_indices,
         model.chunk_size,
         relative=relative,
     )

@@ -369,7 +369,8 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
         prediction.model = self.model_.select_genes(indices, target_sum=1.0)
 
         def sum_moments(chunk: CSR, rows: slice, result: ChunkResult) -> Array:
-            return sum_gene_moments(*result.layers.values(), np.diff(chunk.indptr) > 0)
+            mean, std = result.layers.values()
+            return sum_gene_moments(mean, std, np.diff(chunk.indptr) > 0)
 
         return compute_corrected_correlation(sum(prediction.map(sum_moments, [MAIN_LAYER, "std"])))
 

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from skimpute._anndata import MISSING_LABEL, AnnDataSource
+from skimpute._anndata import AnnDataSource
 from skimpute.adapters import METHODS
+from skimpute.batches import MISSING_LABEL
 from skimpute.components import JaccardPartitioner
 from skimpute.metrics import (
     append_null_genes,

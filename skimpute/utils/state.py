@@ -156,6 +156,9 @@ def from_state(state: Any) -> Any:
         schema.cls(**from_state(state["params"])) if is_estimator else object.__new__(schema.cls)
     )
     vars(value).update(fields)
+    if "n_features_in_" in fields and hasattr(value, "transform"):
+        # This raises if a fitted attribute is missing.
+        value.transform(np.ones((1, value.n_features_in_), np.float32))
     return value
 
 

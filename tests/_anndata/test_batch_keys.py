@@ -10,8 +10,8 @@ from sklearn.base import clone
 from sklearn.cluster import KMeans
 
 from skimpute import CPARIImputer, TsImputer, impute
-from skimpute._anndata._batch_keys import is_batch_name
 from skimpute.adapters import METHODS
+from skimpute.batches import is_design_name
 from skimpute.datasets import make_counts
 from tests.helpers import assert_close, get_reference_path, make_small_adata, make_small_counts
 from tests.measures import compute_fractions, compute_retained_effects
@@ -39,7 +39,7 @@ def get_batch_key(adata):
     ],
 )
 def test_sample_and_condition_names_are_recognized(name):
-    assert is_batch_name(name)
+    assert is_design_name(name)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_sample_and_condition_names_are_recognized(name):
     ],
 )
 def test_cluster_names_are_not(name):
-    assert not is_batch_name(name)
+    assert not is_design_name(name)
 
 
 def test_auto_skips_unusable_columns_and_reports_its_choice(caplog):
@@ -65,7 +65,7 @@ def test_auto_skips_unusable_columns_and_reports_its_choice(caplog):
     adata.obs["sample"], adata.obs["donor"] = adata.obs_names, "only"
     adata.obs["condition"], adata.obs["lane"] = np.resize([1, 1, np.nan], 150), adata.obs["batch"]
     assert get_batch_key(adata) == "batch,condition"
-    assert "'condition' (2 values)" in caplog.text
+    assert "sample: 'batch'; treatment of single cells: 'condition'" in caplog.text
     assert impute(adata, batch_key=None, copy=True).uns["imputed"]["batch_key"] == ""
 
 

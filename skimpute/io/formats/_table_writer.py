@@ -67,5 +67,7 @@ def write_table(path: Path, result: ResultStream) -> None:
 
         tasks = map(read_rows, gen_batches(len(genes), max(_FORMAT_ENTRIES // len(cells), 1)))
         file.writelines(
-            map_in_threads(lambda task: encode(_format_lines(*task, separator)), tasks, None)
+            map_in_threads(
+                lambda task: encode(_format_lines(task[0], task[1], separator)), tasks, None
+            )
         )

@@ -32,6 +32,7 @@ from skimpute.utils import (
     from_state,
     map_children,
     to_csr,
+    to_fractions,
     to_state,
 )
 
@@ -229,8 +230,8 @@ def _read_format_2(
 def _restore_estimator(state: State) -> Estimator:
     try:
         estimator, model = from_state(state["estimator"]), from_state(state["model"])
-        # One row shows whether the components' shapes fit each other.
-        model.transform_chunk(to_csr(np.ones((1, model.n_features))))
+        # A typical cell of each cluster shows whether its components are complete and consistent.
+        model.transform_chunk(to_csr(np.ceil(1000 * to_fractions(model.training.cluster_profiles))))
     except NewerStateError:
         raise
     except ValueError as error:
