@@ -1,24 +1,25 @@
 """What the counts say about a column: whether a threshold or a clustering could have made it."""
 
 from collections.abc import Callable
-from functools import cache, cached_property, partial
-from operator import call
+from functools import cache, cached_property
 
 import numpy as np
 import pandas as pd
 from sklearn.metrics import cohen_kappa_score
 
-from skimpute.preprocessing import compute_log_pca, log_normalize, rank_by_vst
+from skimpute.preprocessing import log_normalize, rank_by_vst
 from skimpute.utils import (
     CSR,
     Array,
     PCAProjection,
+    compute_centroids,
     compute_group_sums,
     compute_majority_vote,
     compute_row_totals,
     find_nearest_neighbors,
     hash_rows,
     map_in_threads,
+    safe_divide,
     take_columns,
     to_dense,
     use_threads,
@@ -27,9 +28,9 @@ from skimpute.utils import (
 #: Below this agreement with a vote of each cell's neighbours, a column is no clustering. On real
 #: data guides have 0.02 to 0.04, and clusterings 0.21 to 0.99.
 _MAX_KAPPA = 0.2
-#: Nor is it one below these agreements in the one and the three leading components, which hold the
-#: main cell types. A condition that cuts across those has about 0, and smoothing erases part of it.
-_MAX_LEADING_KAPPAS = {1: 0.05, 3: 0.1}
+#: Nor is it one if it explains less of the variance in the leading components, which hold the main
+#: cell types. A condition that cuts across those has about 0, and smoothing erases part of it.
+_MIN_EXPLAINED_VARIANCE, _N_LEADING_COMPONENTS = 0.1, 3
 _N_NEIGHBORS = 15
 #: Users bin a value into at most this many levels; fewer cells per level are ordered by chance.
 _MAX_BINS, _MIN_BIN_CELLS = 5, 5
@@ -65,33 +66,30 @@ class CountEvidence:
         return None
 
     @cached_property
-    def _neighbor_indices(self) -> list[Array]:
-        """Each cell's neighbours in two embeddings, and in their leading components."""
+    def _embeddings(self) -> list[tuple[Array, Array]]:
+        """The cells' coordinates and neighbours, from scaled and from unscaled logs."""
         X = self._sample_cells()[0]
+        logs, keys = log_normalize(X, 1e4), hash_rows(X)
 
-        def compute_scaled_pca() -> Array:
-            logs = log_normalize(X, 1e4)
-            genes = np.sort(rank_by_vst(X, np.ones(X.shape[0]), 3)[:2000])
-            return PCAProjection(logs, 30, 0, genes=genes, standardize=True).transform(logs)
+        def embed_cells(is_scaled: bool) -> tuple[Array, Array]:
+            genes = np.sort(rank_by_vst(X, np.ones(len(keys)), 3)[:2000]) if is_scaled else None
+            points = PCAProjection(logs, 30, 0, genes=genes, standardize=is_scaled).transform(logs)
+            return points, find_nearest_neighbors(points, points, _N_NEIGHBORS, (keys, keys))[0]
 
         with use_threads(None):
-            # Users cluster scaled or unscaled logs.
-            embeddings = list(
-                map_in_threads(call, [compute_scaled_pca, partial(compute_log_pca, X)])
-            )
-            spaces = [p[:, :size] for size in (None, *_MAX_LEADING_KAPPAS) for p in embeddings]
-            keys = hash_rows(X)
-            return [
-                find_nearest_neighbors(p, p, _N_NEIGHBORS, (keys, keys), None)[0] for p in spaces
-            ]
+            return list(map_in_threads(embed_cells, [True, False]))
 
     def is_predictable(self, codes: Array) -> bool:
         """Return whether a cell's neighbours predict its level, as they do a cluster."""
         if not (codes := pd.factorize(codes[self._sample_cells()[1]])[0]).any():
             return False
-        votes = (compute_majority_vote(codes[indices]) for indices in self._neighbor_indices)
-        best = np.reshape([cohen_kappa_score(codes, vote) for vote in votes], (-1, 2)).max(axis=1)
-        return bool((best >= [_MAX_KAPPA, *_MAX_LEADING_KAPPAS.values()]).all())
+        kappas, explained = [], []
+        for points, neighbors in self._embeddings:
+            kappas.append(cohen_kappa_score(codes, compute_majority_vote(codes[neighbors])))
+            leading = points[:, :_N_LEADING_COMPONENTS]
+            between = compute_centroids(leading, codes)[codes].var(axis=0).sum()
+            explained.append(safe_divide(between, leading.var(axis=0).sum()))
+        return bool(max(kappas) >= _MAX_KAPPA and max(explained) >= _MIN_EXPLAINED_VARIANCE)
 
 
 def _are_bins(values: Array, codes: Array, unit: float) -> bool:
