@@ -147,7 +147,7 @@ def _mix_denoiser(
         estimator.fit_model(matrix, batch, count_type),
         lambda counts: estimator.fit_model(ChunkedMatrix(counts), None, count_type),
         X,
-        estimator.holdout,
+        estimator,
         rng,
     )
 

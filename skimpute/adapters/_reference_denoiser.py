@@ -27,10 +27,10 @@ from skimpute.core import (
 )
 from skimpute.denoiser import (
     DENOISER_LAYERS,
-    FALSE_DISCOVERY_RATE,
     DenoiserModel,
     Posterior,
     PosteriorFormat,
+    StackingDenoiser,
     needs_uncertainty,
     shrink_ratios,
 )
@@ -196,21 +196,22 @@ def mix_with_reference(
     sample_model: DenoiserModel,
     fit_sample_model: Callable[[CSR], DenoiserModel],
     X: CSR,
-    holdout: float,
+    estimator: StackingDenoiser,
     rng: np.random.Generator,
 ) -> ReferenceDenoiser:
     """Return the mixture whose weights best predict held-out molecules of the cells ``X``."""
-    kept, held_out = thin_counts(X, holdout, rng)
+    kept, held_out = thin_counts(X, estimator.holdout, rng)
     thinned, alignment, n_genes = (
         fit_sample_model(kept if kept.nnz else X),
         frozen.alignment,
         X.shape[1],
     )
     has_evidence = (
-        alignment.map_values(frozen.reference.qvalues, np.ones(n_genes)) <= FALSE_DISCOVERY_RATE
+        alignment.map_values(frozen.reference.qvalues, np.ones(n_genes))
+        <= estimator.false_discovery_rate
     )
     kinds = np.where(has_evidence, _REFERENCE_EVIDENCE, _NO_EVIDENCE)
-    kinds[thinned.qvalues <= FALSE_DISCOVERY_RATE] = _SAMPLE_EVIDENCE
+    kinds[thinned.qvalues <= estimator.false_discovery_rate] = _SAMPLE_EVIDENCE
     is_expressed = np.isin(
         np.arange(n_genes), alignment.map_genes(alignment.expressed_gene_indices)
     )

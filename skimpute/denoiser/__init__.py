@@ -3,7 +3,6 @@
 from skimpute.denoiser._calibration import shrink_ratios
 from skimpute.denoiser._denoiser import NoGainWarning, StackingDenoiser
 from skimpute.denoiser._embedding import CompressedEmbedding
-from skimpute.denoiser._fitting import FALSE_DISCOVERY_RATE
 from skimpute.denoiser._model import DenoiserModel
 from skimpute.denoiser._posterior import GeneParameters, apply_posterior
 from skimpute.denoiser._uncertainty import (

@@ -39,6 +39,7 @@ from skimpute.utils import (
     Matrix,
     ParameterTypeError,
     Seed,
+    add_fields,
     check_fits_memory,
     check_number,
     draw_seed,
@@ -57,7 +58,10 @@ def _build_optional_candidates() -> dict[str, Estimator]:
     return {"neighbors": NeighborPool(), "diffusion": PoissonLowRank(n_steps=4)}
 
 
-@register_state("stacking_denoiser")
+@register_state(
+    "stacking_denoiser",
+    migrations=[add_fields("params", false_discovery_rate=0.01, n_top_genes=None)],
+)
 class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
     """Estimate expected UMI counts with a mixture of smoothers that held-out molecules choose.
 
@@ -151,6 +155,8 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
         verbose: bool = False,
         target_sum: float | None = None,
         keep_zeros: bool = True,
+        false_discovery_rate: float = 0.01,
+        n_top_genes: int | None = None,
     ) -> None:
         self.genes = genes
         self.candidates = candidates
@@ -161,6 +167,8 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
         self.verbose = verbose
         self.target_sum = target_sum
         self.keep_zeros = keep_zeros
+        self.false_discovery_rate = false_discovery_rate
+        self.n_top_genes = n_top_genes
 
     @staticmethod
     def default_candidates() -> dict[str, Estimator]:
@@ -231,6 +239,7 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
             self.max_cells,
             self.keep_zeros,
             self.target_sum,
+            self.false_discovery_rate,
         )
         model = fit_denoiser(data, settings, rng)
         if not model.gain > 0:

@@ -15,12 +15,12 @@ from skimpute.utils import (
 )
 
 #: The grid of gamma shapes. A small shape gives the cell's own count a large weight.
-SHAPES = (2.0 ** np.arange(-6, 6)).astype(np.float32)
+SHAPES = (2.0 ** np.arange(-6, 9)).astype(np.float32)
 _MAX_LEVELS = 12
 #: Quantiles of the variance-to-mean ratio that divide each level; most variable genes are few.
 _VARIABILITY_QUANTILES = (0.3, 0.6, 0.8, 0.93)
-#: Held-out molecules per level, so that each stratum's weights rest on hundreds of them.
-_MOLECULES_PER_LEVEL = 5000
+#: Held-out molecules per level, so that each stratum's weights rest on thousands of them.
+_MOLECULES_PER_LEVEL = 30_000
 #: Levels are equal in ``mean ** 0.6``, between equal numbers of genes (0) and of molecules (1).
 _LEVEL_EXPONENT = 0.6
 _N_EM_ROUNDS = 20

@@ -23,7 +23,10 @@ from skimpute.denoiser._part_fitting import (
     fit_pooled_genes,
 )
 from skimpute.denoiser._router import PartRouter
-from skimpute.denoiser._score_test import N_FOLDS, compute_score_pvalues, compute_state_pvalues
+from skimpute.denoiser._score_test import (
+    compute_score_pvalues,
+    find_evidence,
+)
 from skimpute.denoiser._uncertainty import PosteriorFormat
 from skimpute.preprocessing import clip_spikes, resolve_count_type
 from skimpute.utils import (
@@ -44,8 +47,6 @@ from skimpute.utils import (
     to_dense,
 )
 
-#: Most genes of real data have structure, so a rate of 0.05 would admit about 4% of null genes.
-FALSE_DISCOVERY_RATE = 0.01
 #: One part's factorisations use at most this many cells, or a third of ``max_cells`` if more.
 _MAX_PART_CELLS = 6000
 #: Identical rows are copies if chance would give a row an equal with less than this probability.
@@ -60,6 +61,7 @@ class DenoiserSettings(NamedTuple):
     max_cells: int
     keep_zeros: bool
     target_sum: float | None
+    false_discovery_rate: float
 
 
 def fit_denoiser(
@@ -73,11 +75,11 @@ def fit_denoiser(
     members = [np.flatnonzero(labels == part) for part in range(router.n_parts)]
     part_size = max(_MAX_PART_CELLS, settings.max_cells // 3)
     subsamples = [_subsample_part(sample, rows, part_size, rng) for rows in members]
-    tasks = [(subsample, rng.spawn(N_FOLDS)) for subsample in subsamples]
-    pvalues, pooled = map(
+    tasks = [(subsample, rng.spawn(1)[0]) for subsample in subsamples]
+    evidence, pooled = map(
         list, zip(*map_in_threads(lambda task: _test_part(*task), tasks), strict=True)
     )
-    overall = pooled[0]
+    overall, pvalues = pooled[0], [part.pvalues for part in evidence]
     if router.n_parts > 1:
         overall, design = (
             fit_pooled_genes(sample, clip_spikes(X)),
@@ -86,15 +88,16 @@ def fit_denoiser(
         pvalues.append(compute_score_pvalues(X, totals, design, [router.n_parts]))
     is_detected = compute_gene_moments(X).detected > 0
     qvalues = _adjust_pvalues(np.minimum(len(pvalues) * np.min(pvalues, axis=0), 1), is_detected)
-    has_evidence = qvalues <= FALSE_DISCOVERY_RATE
+    has_evidence = is_detected & (qvalues <= settings.false_discovery_rate)
     generators = [rng, *rng.spawn(router.n_parts - 1)]
 
     def fit_structured_genes(part: int) -> PartFit:
-        has_structure = _adjust_pvalues(pvalues[part], is_detected) <= FALSE_DISCOVERY_RATE
+        has_structure = _adjust_pvalues(pvalues[part], is_detected) <= settings.false_discovery_rate
         return fit_part(
             X[members[part]] if router.n_parts > 1 else X,
             subsamples[part],
             np.flatnonzero(has_evidence & has_structure),
+            evidence[part],
             pooled[part],
             settings.candidates,
             settings.holdout,
@@ -104,7 +107,10 @@ def fit_denoiser(
     fits = list(map_in_threads(fit_structured_genes, range(router.n_parts)))
     # A gene without evidence does not differ between the parts either.
     pooled = [PooledGenes(*np.where(has_evidence, statistics, overall)) for statistics in pooled]
-    call_levels, off_levels = find_gene_levels(list(map(build_histogram, fits, pooled)))
+    call_levels, off_levels = find_gene_levels(
+        list(map(build_histogram, fits, pooled)),
+        [float(np.median(totals[rows])) for rows in members],
+    )
     groups, n_groups = np.empty(len(labels), np.int64), 0
     parts, profiles = [], np.empty((0, X.shape[1]))
     for rows, fit, statistics, off_level in zip(members, fits, pooled, off_levels, strict=True):
@@ -175,11 +181,11 @@ def _adjust_pvalues(pvalues: Array, is_tested: Array) -> Array:
     return qvalues
 
 
-def _test_part(sample: Sample, generators: list[np.random.Generator]) -> list[Any]:
-    """Return the p-values of a part's genes, and their `PooledGenes`."""
+def _test_part(sample: Sample, rng: np.random.Generator) -> list[Any]:
+    """Return a part's `Evidence` and `PooledGenes`."""
     clipped = clip_spikes(sample.X)
     tasks = [
-        partial(compute_state_pvalues, sample.X, clipped, generators),
+        partial(find_evidence, sample.X, clipped, rng),
         partial(fit_pooled_genes, sample, clipped),
     ]
     return list(map_in_threads(call, tasks))
@@ -202,8 +208,7 @@ def _summarize_parts(
         part_weights = np.zeros_like(weights)
         part_weights[0] = 1
         if (mixture := part.mixture) is not None:
-            tier_sizes = np.bincount(mixture.tiers[fit.groups], cell_weights, len(mixture.weights))
-            part_weights[:, part.genes] = np.average(mixture.weights, 0, tier_sizes)
+            part_weights[:, part.genes] = mixture.weights[0]
             gains[part.genes] += part_molecules[part.genes].sum() * fit.gains
         if len(parts) > 1:
             # The Poisson divergence of the part's profile, times its weight after the update.

@@ -19,8 +19,9 @@ _EDGES = ((np.arange(_N_BINS + 1, dtype=np.int32) + _FIRST_BIN) << _MANTISSA_SHI
 _CENTERS = (_EDGES[1:] + _EDGES[:-1]) / 2
 #: A gene has two levels if the means on either side of the threshold differ by this factor.
 _MIN_LEVEL_RATIO = 8
-#: Such a gene is off below this fraction of its upper level.
-_OFF_FRACTION = 0.1
+#: Such a gene is off below this fraction of its upper level, and below this count in a cell of
+#: the median depth.
+_OFF_FRACTION, _MAX_OFF_COUNT = 0.1, 0.1
 #: The fraction of a part's expected molecules that may lie where their gene is off. Each costs
 #: about 3 nats of held-out likelihood.
 _MAX_OFF_MOLECULES = 0.008
@@ -84,7 +85,7 @@ def find_levels(histogram: Array) -> tuple[Array, Array]:
     return np.where(has_levels, threshold, np.inf), upper * has_levels
 
 
-def find_gene_levels(histograms: list[Array]) -> tuple[Array, list[Array]]:
+def find_gene_levels(histograms: list[Array], depths: list[float]) -> tuple[Array, list[Array]]:
     """Return each gene's threshold for calls, and in each part the fraction below which it is off.
 
     Genes can be off in the order of how few of their molecules that affects, up to
@@ -93,9 +94,10 @@ def find_gene_levels(histograms: list[Array]) -> tuple[Array, list[Array]]:
     overall = np.sum(histograms, axis=0)
     call_levels, overall_upper = find_levels(overall)
     off_levels = []
-    for histogram in histograms:
+    for histogram, depth in zip(histograms, depths, strict=True):
         upper = overall_upper if len(histograms) == 1 else find_levels(histogram)[1]
         level = _OFF_FRACTION * np.where(upper > 0, upper, overall_upper)
+        level = np.minimum(level, _MAX_OFF_COUNT / depth)
         # On an edge, since a constant gene's bin is otherwise counted on the wrong side.
         level = np.append(0, _EDGES)[np.searchsorted(_EDGES, level, side="right")]
         affected = _CENTERS @ (histogram * (_CENTERS[:, None] < level))

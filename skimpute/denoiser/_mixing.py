@@ -1,19 +1,13 @@
 """The choice of candidate weights and gamma shapes by held-out molecules."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
+from sklearn.utils import gen_batches
 
 from skimpute.base import BaseCandidate
-from skimpute.denoiser._dispersion import (
-    SHAPES,
-    compute_log_likelihood,
-    shrink_shapes,
-    stratify_genes,
-)
+from skimpute.denoiser._dispersion import compute_log_likelihood, shrink_shapes, stratify_genes
 from skimpute.utils import (
     CSR,
     Array,
@@ -22,68 +16,34 @@ from skimpute.utils import (
     check_output_array,
     compile_kernel,
     compute_gene_moments,
-    compute_row_totals,
     encode_one_hot,
-    iter_group_chunks,
     map_in_threads,
     safe_divide,
+    slice_rows,
     take_entries,
     to_dense,
 )
 
-#: What a richer tier must gain per held-out molecule, in nats: one millinat.
-_TIER_MARGIN = 1e-3
-#: Tiers use the first candidate, the first two, or all.
-_N_TIERS = 3
-#: The weights change by less than 1% per round after this many.
-_N_EM_ROUNDS = 40
+#: What the mixture must gain over the pooled profile per held-out molecule, in nats.
+_MIN_GAIN = 1e-3
+_MAX_NEWTON_STEPS = 20
 #: Dense entries whose working arrays fit in the processor's cache, and the fewest rows per call.
 _STEP_ENTRIES, _MIN_STEP_ROWS = 2**21, 32
+
+
+class Mixing(NamedTuple):
+    """The candidates' weights and the gamma shapes, by gene."""
+
+    #: Shape (n_candidates, n_genes). Without a gain, the pooled profile has all the weight.
+    weights: Array
+    shapes: Array
+    #: Each gene's held-out log-likelihood over that of the pooled profile, per molecule of all.
+    gains: Array
 
 
 def get_step_size(n_genes: int) -> int:
     """Return the number of rows to process at once."""
     return max(_STEP_ENTRIES // max(n_genes, 1), _MIN_STEP_ROWS)
-
-
-class Mixing(NamedTuple):
-    """Weights and shapes for three nested tiers of candidates, and each group's tier.
-
-    Tier 0 is the pooled profile. Tier 1 adds the group's profile, and tier 2 all other
-    candidates. A group gets a higher tier only if its held-out molecules gain by it, so a
-    uniform group gets no structure.
-    """
-
-    #: Shape (n_tiers, n_candidates, n_genes).
-    weights: Array
-    #: Shape (n_tiers, n_genes).
-    shapes: Array
-    #: Shape (n_groups,).
-    tiers: Array
-    #: Each gene's held-out log-likelihood over that of tier 0, in nats.
-    gene_gains: Array
-
-
-class _Step(NamedTuple):
-    """Some validation cells of one group."""
-
-    cells: CellFeatures
-    held_out: CSR
-    #: By candidate: the fractions at the entries of ``held_out``, and each gene's expected count.
-    values: Array
-    exposure: Array
-
-
-def _predict_candidates(
-    candidates: list[BaseCandidate], cells: CellFeatures, held_out: CSR
-) -> _Step:
-    values, exposure = [], []
-    # The estimates are recomputed later, which is faster than committing memory for them all.
-    for candidate in candidates:
-        fractions = call_candidate(candidate, cells, held_out.shape[1])
-        values.append(take_entries(fractions, held_out))
-        exposure.append(to_dense(cells.totals) @ fractions)
-    return _Step(cells, held_out, np.array(values), np.array(exposure, float))
 
 
 @compile_kernel(fastmath={"contract"})
@@ -106,98 +66,86 @@ def mix_candidates(
     return expected
 
 
-def _evaluate_tiers(
-    candidates: list[BaseCandidate], weights: Array, odds: float, step: _Step
-) -> Array:
-    """Return the held-out log-likelihood by tier, shape and gene."""
-    counts = to_dense(step.cells.counts)
-    priors = (mix_candidates(candidates, tier_weights, step.cells) for tier_weights in weights)
-    return np.array(
-        [compute_log_likelihood(prior, counts, step.held_out, odds) for prior in priors]
-    )
-
-
 def fit_mixing(
-    candidates: list[BaseCandidate],
-    cells: CellFeatures,
-    held_out: CSR,
-    odds: float,
-    n_groups: int,
+    candidates: list[BaseCandidate], cells: CellFeatures, held_out: CSR, odds: float
 ) -> Mixing:
-    """Fit the `Mixing` to ``held_out``, ``odds`` times the molecules of ``cells``."""
+    """Fit to ``held_out``, ``odds`` times the molecules of ``cells``; the pooled profile is first."""
     n_genes = held_out.shape[1]
-    steps = list(
-        map_in_threads(
-            lambda rows: _predict_candidates(candidates, cells.take(rows), held_out[rows]),
-            iter_group_chunks(cells.groups, get_step_size(n_genes)),
-        )
-    )
-    entries = sp.vstack([step.held_out for step in steps], format="csr")
-    exposure = np.sum([step.exposure for step in steps], axis=0)
-    _, mean, variance = compute_gene_moments(cells.counts)
-    strata = stratify_genes(exposure[0], safe_divide(variance, mean), entries.sum())
+    steps = list(gen_batches(held_out.shape[0], get_step_size(n_genes)))
+
+    def predict_entries(rows: slice) -> tuple[Array, Array]:
+        """Return each candidate's fractions at the held-out entries, and its expected sums."""
+        step, values, sums = cells.take(rows), [], []
+        # The estimates are recomputed later, which is faster than committing memory for them all.
+        for candidate in candidates:
+            fractions = call_candidate(candidate, step, n_genes)
+            values.append(take_entries(fractions, slice_rows(held_out, rows)))
+            sums.append(to_dense(step.totals) @ fractions)
+        return np.array(values), np.array(sums, float)
+
+    values, sums = zip(*map_in_threads(predict_entries, steps), strict=True)
+    exposure, (_, mean, variance) = odds * np.sum(sums, axis=0), compute_gene_moments(cells.counts)
+    strata = stratify_genes(exposure[0], safe_divide(variance, mean), n_molecules := held_out.sum())
     members = encode_one_hot(strata, strata.max() + 1)
-    sizes, values = (1, 2, len(candidates)), np.hstack([step.values for step in steps])
-    weights = np.zeros((_N_TIERS, *exposure.shape), np.float32)
+    weights = np.zeros((2, *exposure.shape), np.float32)
     weights[0, 0] = 1
+    weights[1] = fit_weights(
+        np.hstack(values), held_out.data, strata[held_out.indices], exposure @ members
+    )[:, strata]
 
-    def fit_tier(size: int) -> Array:
-        return fit_weights(
-            values[:size], entries.data, strata[entries.indices], odds * exposure[:size] @ members
+    def evaluate_rows(rows: slice) -> Array:
+        step = cells.take(rows)
+        priors, counts = (
+            (mix_candidates(candidates, option, step) for option in weights),
+            to_dense(step.counts),
+        )
+        return np.array(
+            [
+                compute_log_likelihood(prior, counts, slice_rows(held_out, rows), odds)
+                for prior in priors
+            ],
+            float,
         )
 
-    for tier, fitted in enumerate(map_in_threads(fit_tier, sizes[1:]), 1):
-        weights[tier, : len(fitted)] = fitted[:, strata]
-    likelihood = np.zeros((n_groups, _N_TIERS, len(SHAPES), n_genes))
-    results = map_in_threads(partial(_evaluate_tiers, candidates, weights, odds), steps)
-    for step, result in zip(steps, results, strict=True):
-        likelihood[step.cells.groups[0]] += result
-    overall = likelihood.sum(axis=0)
-    shapes = np.array(list(map_in_threads(partial(shrink_shapes, strata=strata), overall)))
-    # Tiers are compared at one shape per stratum, since per-gene shapes overfit these molecules.
-    best = (overall @ members).argmax(axis=1)[:, strata]
-    gains = np.take_along_axis(likelihood, best[None, :, None, :], axis=2)[:, :, 0]
-    gains = gains - gains[:, :1]
-    # Each weight was fitted to the same molecules, which gains about one nat by chance.
-    molecules = np.bincount(cells.groups, compute_row_totals(held_out), n_groups)
-    n_weights = np.array([0, *sizes[1:]]) * members.shape[1]
-    complexity_penalty = _TIER_MARGIN * np.arange(_N_TIERS) + safe_divide(
-        n_weights, molecules.sum()
+    likelihood = np.sum(list(map_in_threads(evaluate_rows, steps)), axis=0)
+    # The two are compared at one shape per stratum, since per-gene shapes overfit these molecules.
+    best = (likelihood @ members).argmax(axis=1)[:, strata]
+    pooled, mixed = np.take_along_axis(likelihood, best[:, None], axis=1)[:, 0]
+    # Each weight was fitted to the same molecules, which gains half a nat by chance.
+    has_gain = (mixed - pooled).sum() > _MIN_GAIN * n_molecules + weights.shape[1] * members.shape[
+        1
+    ] / 2
+    shapes = to_dense(shrink_shapes(likelihood[int(has_gain)], strata))
+    return Mixing(
+        weights[int(has_gain)], shapes, has_gain * safe_divide(mixed - pooled, n_molecules)
     )
-    tiers = (gains.sum(axis=2) - np.outer(molecules, complexity_penalty)).argmax(axis=1)
-    tiers[molecules == 0] = tiers.max()
-    return Mixing(weights, to_dense(shapes), tiers, gains[np.arange(n_groups), tiers].sum(axis=0))
 
 
-@compile_kernel(error_model="numpy", fastmath=True)
 def _fit_stratum(fractions: Array, counts: Array, exposure: Array) -> Array:
-    weights, ratios = np.full(len(fractions), 1 / len(fractions)), np.empty_like(counts)
-    for _ in range(_N_EM_ROUNDS):
-        ratios[:] = 1e-20
-        for k in range(len(fractions)):
-            weight = np.float32(weights[k])
-            for entry in range(len(counts)):
-                ratios[entry] += weight * fractions[k, entry]
-        for entry in range(len(counts)):
-            ratios[entry] = counts[entry] / ratios[entry]
-        for k in range(len(fractions)):
-            numerator = np.float32(0)
-            for entry in range(len(counts)):
-                numerator += ratios[entry] * fractions[k, entry]
-            # One pseudo-molecule for the pooled profile keeps every estimate above zero.
-            weights[k] = (weights[k] * numerator + (k == 0)) / (exposure[k] + 1)
+    # Pseudo-molecules keep each weight, and so every estimate, above zero.
+    prior, weights = np.full(len(fractions), 0.5), np.full(len(fractions), 1 / len(fractions))
+    exposure, roots = exposure + prior.sum(), np.sqrt(counts)
+    for _ in range(_MAX_NEWTON_STEPS):
+        ratios = fractions * (roots / (weights @ fractions + 1e-20))
+        gradient = ratios @ roots - exposure + prior / weights
+        step = np.linalg.solve(ratios @ ratios.T + np.diag(prior / weights**2), gradient)
+        # No weight falls below a quarter of its value in one step.
+        weights = weights + step / max((-step / weights).max() / 0.75, 1)
+        if gradient @ step < 0.1:
+            break
     return weights
 
 
 def fit_weights(values: Array, molecules: Array, strata: Array, exposure: Array) -> Array:
-    """Return the candidates x strata weights of maximum Poisson likelihood, by EM."""
+    """Return the candidates x strata weights of maximum Poisson likelihood.
+
+    Similar candidates make EM stall near equal weights, so this is Newton's method.
+    """
     order = np.argsort(strata.astype(np.int16), kind="stable")
-    ends = np.cumsum(np.bincount(strata, minlength=exposure.shape[1]))
+    entries = np.split(order, np.cumsum(np.bincount(strata, minlength=exposure.shape[1]))[:-1])
 
-    def fit_stratum(task: tuple[Array, Array]) -> Array:
-        entries, totals = task
-        fractions = to_dense(values.take(entries, axis=1))
-        return _fit_stratum(fractions, to_dense(molecules[entries]), totals)
+    def fit_stratum(stratum: int) -> Array:
+        fractions = values.take(entries[stratum], axis=1).astype(float)
+        return _fit_stratum(fractions, molecules[entries[stratum]], exposure[:, stratum])
 
-    tasks = zip(np.split(order, ends[:-1]), exposure.T.copy(), strict=True)
-    return np.transpose(list(map_in_threads(fit_stratum, tasks)))
+    return np.transpose(list(map_in_threads(fit_stratum, range(len(entries)))))

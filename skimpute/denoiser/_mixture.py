@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from operator import call
 from typing import NamedTuple
 
 import numpy as np
+from sklearn.utils import gen_batches
 
 from skimpute.base import BaseCandidate
 from skimpute.components.candidates import GroupProfile, PooledProfile, SmootherCandidate
 from skimpute.denoiser._calibration import LocalCalibration, find_clusterings, fit_calibration
 from skimpute.denoiser._embedding import CoarseGroups, CompressedEmbedding
+from skimpute.denoiser._folds import FoldEmbedding
 from skimpute.denoiser._mixing import Mixing, fit_mixing, get_step_size, mix_candidates
+from skimpute.denoiser._score_test import Evidence
 from skimpute.preprocessing import thin_counts
 from skimpute.utils import (
     CSR,
@@ -19,14 +23,16 @@ from skimpute.utils import (
     CellFeatures,
     Estimator,
     NeighborIndex,
+    Sample,
+    add_fields,
     clone_with_seed,
     compute_row_totals,
     draw_seed,
     hash_rows,
-    iter_group_chunks,
     map_in_threads,
     register_state,
     sample_indices,
+    take_columns,
 )
 
 _N_COMPONENTS = 48
@@ -34,7 +40,11 @@ _N_COMPONENTS = 48
 _MAX_VALIDATION_CELLS = 2000
 
 
-@register_state("state_model", {"weights": "tiers _ _", "tiers": "_ < tiers", "centroids": "_ _"})
+@register_state(
+    "state_model",
+    {"weights": "tiers _ _", "tiers": "_ < tiers", "centroids": "_ _"},
+    migrations=[add_fields(folds=None)],
+)
 @dataclass(frozen=True, eq=False)
 class Mixture:
     """A mixture of candidates, for counts whose columns all have evidence of structure."""
@@ -45,19 +55,27 @@ class Mixture:
     #: The training cells, only if a candidate reads ``n_cell_neighbors`` of them.
     cell_index: NeighborIndex | None
     n_cell_neighbors: int
-    #: As in `Mixing`.
+    #: The weights of `Mixing` for each tier, and each group's tier. A fit has one tier; files from
+    #: before release 1.0 have three.
     weights: Array
     tiers: Array
     #: The clusters in which batch effects are estimated.
     centroids: Array
-    #: For the cells of the highest tier; a uniform group has nothing to calibrate.
+    #: For the cells of the last tier; ``None`` if the mixture has no gain.
     calibration: LocalCalibration | None
+    #: Of all genes; ``None`` in a model from before release 1.0.
+    folds: FoldEmbedding | None
 
-    def build_cell_features(self, X: CSR) -> CellFeatures:
-        """Return the features of any cells."""
-        points = self.embedding.transform(X)
-        return _build_features(
-            X, points, self.coarse_groups, self.cell_index, self.n_cell_neighbors
+    def build_cell_features(self, X: CSR, genes: Array) -> CellFeatures:
+        """Return the features of the counts ``X``, whose structured columns are ``genes``."""
+        points = self.embedding.transform(counts := take_columns(X, genes))
+        cells = _build_features(
+            counts, points, self.coarse_groups, self.cell_index, self.n_cell_neighbors
+        )
+        if self.folds is None:
+            return cells
+        return cells._replace(
+            fold_points=self.folds.transform(X), gene_folds=self.folds.gene_folds[genes]
         )
 
     def predict(self, cells: CellFeatures, tier: int) -> Array:
@@ -73,8 +91,6 @@ class MixtureFit(NamedTuple):
 
     mixture: Mixture
     mixing: Mixing
-    #: The molecules on which ``mixing.gene_gains`` was measured.
-    n_held_out: float
     cells: CellFeatures
     #: The prior of each training cell.
     priors: Array
@@ -90,13 +106,15 @@ def _build_features(
 
 
 def fit_mixture(
-    X: CSR,
-    weight: Array,
+    sample: Sample,
+    genes: Array,
+    evidence: Evidence,
     unfitted_candidates: Mapping[str, Estimator],
     holdout: float,
     rng: np.random.Generator,
 ) -> MixtureFit:
-    """Fit the weights to held-out molecules of ``X``, and then the candidates to all of them."""
+    """Fit the weights to held-out molecules of ``genes``, and then the candidates to all."""
+    X, weight = take_columns(sample.X, genes), sample.weight
     kept, held_out = thin_counts(X, holdout, rng)
     clones = {name: clone_with_seed(c, draw_seed(rng)) for name, c in unfitted_candidates.items()}
     embedding = CompressedEmbedding(kept, _N_COMPONENTS, rng)
@@ -117,6 +135,9 @@ def fit_mixture(
     def fit_candidates(counts: CSR, points: Array) -> tuple[CellFeatures, NeighborIndex | None]:
         index = NeighborIndex(points, hash_rows(counts)) if n_neighbors else None
         cells = _build_features(counts, points, groups, index, n_neighbors)
+        cells = cells._replace(
+            fold_points=evidence.fold_points, gene_folds=evidence.folds.gene_folds[genes]
+        )
         list(map_in_threads(lambda c: c.learn(cells, weight, np.arange(X.shape[1])), members))
         return cells, index
 
@@ -128,31 +149,31 @@ def fit_mixture(
             lambda: find_clusterings(points, groups.n_groups, rng),
         ],
     )
-    held_out, odds = held_out[rows], holdout / (1 - holdout)
-    mixing = fit_mixing(members, cells.take(rows), held_out, odds, groups.n_groups)
+    mixing = fit_mixing(members, cells.take(rows), held_out[rows], holdout / (1 - holdout))
     cells, index = fit_candidates(X, points)
-    priors, tiers = np.empty(X.shape, np.float32), mixing.tiers[cells.groups]
-    steps = list(iter_group_chunks(tiers, get_step_size(X.shape[1])))
+    priors, calibration = np.empty(X.shape, np.float32), None
+    steps = list(gen_batches(len(priors), get_step_size(len(genes))))
 
-    def predict_rows(rows: Array) -> None:
-        priors[rows] = mix_candidates(members, mixing.weights[tiers[rows[0]]], cells.take(rows))
+    def predict_rows(rows: slice) -> None:
+        priors[rows] = mix_candidates(members, mixing.weights, cells.take(rows))
 
-    def calibrate_rows(rows: Array) -> None:
-        if tiers[rows[0]] == len(mixing.weights) - 1:
-            priors[rows] *= calibration.predict(points[rows])
+    def calibrate_rows(factors: LocalCalibration, rows: slice) -> None:
+        priors[rows] *= factors.predict(points[rows])
 
     list(map_in_threads(predict_rows, steps))
-    calibration = fit_calibration(clusterings, cells, priors)
-    list(map_in_threads(calibrate_rows, steps))
+    if mixing.gains.any():
+        calibration = fit_calibration(clusterings, cells, priors)
+        list(map_in_threads(partial(calibrate_rows, calibration), steps))
     mixture = Mixture(
         embedding=embedding,
         coarse_groups=groups,
         candidates=candidates,
         cell_index=index,
         n_cell_neighbors=n_neighbors,
-        weights=mixing.weights,
-        tiers=mixing.tiers,
+        weights=mixing.weights[None],
+        tiers=np.zeros(groups.n_groups, int),
         centroids=clusterings[0],
         calibration=calibration,
+        folds=evidence.folds,
     )
-    return MixtureFit(mixture, mixing, float(held_out.sum()), cells, priors)
+    return MixtureFit(mixture, mixing, cells, priors)

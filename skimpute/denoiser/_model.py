@@ -46,7 +46,6 @@ from skimpute.utils import (
     register_state,
     rename_fields,
     scatter_rows,
-    take_columns,
     to_csr,
     to_dense,
 )
@@ -163,7 +162,7 @@ class DenoiserModel(EstimatorModel):
             groups, tiers = np.full(len(rows), part.first_group), np.zeros(len(rows), int)
             points = np.zeros((len(rows), width))
             if part.mixture is not None:
-                features = part.mixture.build_cell_features(take_columns(counts, part.genes))
+                features = part.mixture.build_cell_features(counts, part.genes)
                 groups, tiers = groups + features.groups, part.mixture.tiers[features.groups]
                 points[:, : features.points.shape[1]] = features.points
             groups[np.diff(counts.indptr) == 0] = -1

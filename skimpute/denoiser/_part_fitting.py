@@ -11,6 +11,7 @@ from skimpute.denoiser._levels import count_fractions
 from skimpute.denoiser._mixture import Mixture, fit_mixture
 from skimpute.denoiser._model import PartModel
 from skimpute.denoiser._posterior import GeneParameters, MisfitRule, compute_deviances
+from skimpute.denoiser._score_test import Evidence
 from skimpute.utils import (
     CSR,
     Array,
@@ -35,8 +36,8 @@ _N_MISFIT_CELLS = 300
 #: the molecules. Fewer would be distorted by the noise of all other genes.
 _MIN_RESCALED_FRACTION = 0.25
 #: A rare gene with a large shape is nearly constant, and such genes correlate through the cell's
-#: total. With a shape of at most 20 * sqrt(mean), its own count moves it by 5% or more.
-_MAX_SHAPE_PER_SQRT_MEAN = 20
+#: total. With a shape of at most 30 * sqrt(mean), its own count moves it by 3% or more.
+_MAX_SHAPE_PER_SQRT_MEAN = 30
 
 
 class PooledGenes(NamedTuple):
@@ -54,7 +55,7 @@ class PartFit(NamedTuple):
     genes: Array
     mixture: Mixture | None
     misfit: MisfitRule | None
-    #: For each tier, the gamma shapes of ``genes``.
+    #: The gamma shapes of ``genes``.
     shapes: Array
     #: The histogram of the fractions of ``genes``, from `count_fractions`.
     histogram: Array
@@ -83,6 +84,7 @@ def fit_part(
     X: CSR,
     sample: Sample,
     genes: Array,
+    evidence: Evidence,
     pooled: PooledGenes,
     unfitted_candidates: Mapping[str, Estimator],
     holdout: float,
@@ -94,7 +96,7 @@ def fit_part(
             genes=genes[:0],
             mixture=None,
             misfit=None,
-            shapes=np.empty((1, 0)),
+            shapes=np.empty(0),
             histogram=count_fractions(np.empty((0, 0), np.float32), np.empty(0)),
             gains=np.empty(0),
             groups=np.zeros(X.shape[0], np.int64),
@@ -102,11 +104,11 @@ def fit_part(
             cluster_fractions=np.ones(1),
             cluster_estimates=np.empty((1, 0)),
         )
-    mixture, mixing, n_held_out, cells, priors = fit_mixture(
-        take_columns(sample.X, genes), sample.weight, unfitted_candidates, holdout, rng
+    mixture, mixing, cells, priors = fit_mixture(
+        sample, genes, evidence, unfitted_candidates, holdout, rng
     )
     shapes, totals = pooled.shapes.copy(), compute_row_totals(sample.X)
-    shapes[genes] = mixing.shapes[-1]
+    shapes[genes] = mixing.shapes
     clusters, groups = predict_centroids(cells.points, mixture.centroids), cells.groups
     if X.shape[0] > len(groups):
         groups = mixture.coarse_groups.predict(mixture.embedding.transform(take_columns(X, genes)))
@@ -127,7 +129,7 @@ def fit_part(
         misfit=misfit,
         shapes=mixing.shapes,
         histogram=histogram,
-        gains=safe_divide(mixing.gene_gains, n_held_out),
+        gains=mixing.gains,
         groups=groups,
         n_groups=mixture.coarse_groups.n_groups,
         cluster_fractions=members @ totals / totals.sum(),
@@ -175,24 +177,22 @@ def build_part_model(
 ) -> PartModel:
     """Return the model of all genes."""
     is_structured, means = np.isin(np.arange(len(off_levels)), fit.genes), pooled.means
-    shapes = np.tile(pooled.shapes, (len(fit.shapes), 1))
-    shapes[:, fit.genes] = fit.shapes
-    parameters = [
-        GeneParameters(
-            is_structured=to_dense(is_structured),
-            shape=to_dense(shape),
-            count_weight=to_dense(np.where(means > 0, means / (means + shape), 1)),
-            off_level=to_dense(off_levels),
-        )
-        for shape in np.minimum(shapes, _MAX_SHAPE_PER_SQRT_MEAN * np.sqrt(means)).clip(SHAPES[0])
-    ]
+    shapes = pooled.shapes.copy()
+    shapes[fit.genes] = fit.shapes
+    limited = np.minimum(shapes, _MAX_SHAPE_PER_SQRT_MEAN * np.sqrt(means)).clip(SHAPES[0])
+    parameters = GeneParameters(
+        is_structured=to_dense(is_structured),
+        shape=to_dense(limited),
+        count_weight=to_dense(np.where(means > 0, means / (means + limited), 1)),
+        off_level=to_dense(off_levels),
+    )
     return PartModel(
         profile=to_dense(pooled.fractions),
         genes=fit.genes,
         mixture=fit.mixture,
-        parameters=parameters,
+        parameters=[parameters],
         # The prior's mean is itself estimated, with a relative variance of 1 / molecules.
-        uncertainty_shapes=to_dense(1 / (1 / shapes + 1 / np.maximum(pooled.molecules, 1))),
+        uncertainty_shapes=to_dense(1 / (1 / shapes + 1 / np.maximum(pooled.molecules, 1)))[None],
         rescale=bool(pooled.fractions[fit.genes].sum() >= _MIN_RESCALED_FRACTION),
         first_group=first_group,
         first_cluster=first_cluster,

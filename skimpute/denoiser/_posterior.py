@@ -10,9 +10,11 @@ from skimpute.preprocessing import SPIKE_OFFSET, SPIKE_SLOPE
 from skimpute.utils import (
     CSR,
     Array,
+    add_fields,
     check_sizes,
     compile_kernel,
     compute_row_totals,
+    get_row_arrays,
     register_state,
     safe_divide,
     to_dense,
@@ -37,20 +39,29 @@ class GeneParameters(NamedTuple):
     off_level: Array
 
 
-@register_state("misfit_rule", {"modules": "_ < modules", "n_modules": "=modules"})
+@register_state(
+    "misfit_rule",
+    {"modules": "_ < modules", "n_modules": "=modules"},
+    migrations=[add_fields(exponent=1.0, deviance_per_molecule=0.0)],
+)
 class MisfitRule(NamedTuple):
     """How a cell that the prior does not fit stays near its own counts."""
 
     #: The cluster in which each gene is highest. The second half is for genes without structure.
     modules: Array
     n_modules: int
-    #: For each result of `compute_deviances`, the value above which the genes of that half get the
-    #: weight ``1 - threshold / deviance`` on the cell's own counts.
+    #: For each result of `compute_deviances`, the value above which the prior of that half of the
+    #: genes gets the weight ``(threshold / deviance) ** exponent``, and the counts the rest.
     thresholds: Array
-    #: The prior number of a cell's counts that do not come from the prior.
-    outlier_prior: float = 0.05
+    #: Added to the number of a cell's counts that do not come from the prior. It is negative, since
+    #: a few large counts occur in any cell.
+    outlier_prior: float = -2.0
     #: Smaller weights on the genes without structure are dropped; they would make those correlate.
     min_unstructured_weight: float = 0.85
+    #: A deviance below this much per molecule may be significant, and yet the prior is nearer to the
+    #: truth than the counts are.
+    deviance_per_molecule: float = 0.05
+    exponent: float = 2.0
 
 
 @compile_kernel(error_model="numpy", fastmath=True)
@@ -152,7 +163,7 @@ def _weigh_outliers(
         n_outliers = outlier_prior
         for k in range(size):
             n_outliers += rate / (rate + ratios[k])
-        rate = n_outliers / (len(data) + 1)
+        rate = max(n_outliers, 0.01) / (len(data) + 1)
     for k in range(size):
         probability = rate / (rate + ratios[k])
         # A gene without structure stays an affine function of its ordinary counts.
@@ -241,20 +252,19 @@ def apply_posterior(
     """
     check_sizes(prior.shape[1], counts.shape[1], *map(len, genes))
     check_sizes(len(prior), counts.shape[0])
-    cell_weights = np.zeros((len(prior), 2), np.float32)
-    if misfit is not None:
-        deviances = compute_deviances(prior, counts, genes.shape, misfit.modules, misfit.n_modules)
-        cell_weights = to_dense(
-            safe_divide(np.maximum(deviances - misfit.thresholds, 0), deviances)
-        )
-        cell_weights[:, 1] *= cell_weights[:, 1] >= misfit.min_unstructured_weight
-    arrays, totals = (
-        (counts.data, counts.indices, counts.indptr),
+    cell_weights, totals = (
+        np.zeros((len(prior), 2), np.float32),
         to_dense(compute_row_totals(counts)),
     )
+    if misfit is not None:
+        deviances = compute_deviances(prior, counts, genes.shape, misfit.modules, misfit.n_modules)
+        noise = safe_divide((misfit.deviance_per_molecule * totals[:, None]) ** 2, deviances)
+        ratios = (misfit.thresholds + noise) / np.maximum(deviances, 1e-9)
+        cell_weights = to_dense(1 - np.minimum(ratios, 1) ** misfit.exponent)
+        cell_weights[:, 1] *= cell_weights[:, 1] >= misfit.min_unstructured_weight
     _update_rows(
         prior,
-        arrays,
+        get_row_arrays(counts),
         totals,
         genes,
         cell_weights,

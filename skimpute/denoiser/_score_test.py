@@ -1,11 +1,12 @@
 """The test of each gene for dependence on cell state."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import chdtrc
 
-from skimpute.denoiser._embedding import CompressedEmbedding
+from skimpute.denoiser._folds import FoldEmbedding
 from skimpute.utils import (
     CSR,
     Array,
@@ -14,57 +15,73 @@ from skimpute.utils import (
     compute_row_totals,
     draw_seed,
     encode_one_hot,
-    find_centroids,
+    find_pools,
     map_in_threads,
-    predict_centroids,
     replace_data,
     safe_divide,
     sparse_transpose_matmul,
     take_columns,
 )
 
-#: Genes are tested on an embedding of the other fold. An embedding that has seen a gene follows
-#: its noise, and most null genes would pass.
-N_FOLDS = 2
-_N_COMPONENTS = 24
 _N_CLUSTERS = 16
 #: Leading coordinates that are also tested alone, which has more power for broad gradients.
-_NESTED_SIZES = (3, 10)
+_NESTED_SIZES = (2, 5, 10, 20)
 _MIN_DETECTED_CELLS = 3
 #: Below these sizes an embedding is all noise.
 _MIN_CELLS, _MIN_GENES = 10, 4
 
 
-def compute_state_pvalues(X: CSR, clipped: CSR, generators: Sequence[np.random.Generator]) -> Array:
+class Evidence(NamedTuple):
+    """The p-values of one part's genes, and the embeddings on which they were tested."""
+
+    pvalues: Array
+    folds: FoldEmbedding
+    fold_points: Array
+
+
+def find_evidence(X: CSR, clipped: CSR, rng: np.random.Generator) -> Evidence:
+    """Test the counts ``X``, which without their spikes are ``clipped``."""
+    points = (folds := FoldEmbedding(X, rng)).transform(X)
+    pvalues = compute_state_pvalues(
+        clipped, compute_row_totals(X), folds.gene_folds, points, draw_seed(rng)
+    )
+    return Evidence(pvalues, folds, points)
+
+
+def compute_state_pvalues(
+    clipped: CSR, totals: Array, gene_folds: Array, fold_points: Array, seed: int
+) -> Array:
     """Return each gene's p-value for the hypothesis that its fraction is equal in all cells.
 
-    The counts ``X`` are embedded, and ``clipped``, the same without spikes, are tested.
-    Each fold has one of the ``generators``.
+    ``clipped`` holds the counts without spikes, and ``fold_points`` is from `FoldEmbedding`.
     """
-    pvalues, totals = np.ones(X.shape[1]), compute_row_totals(X)
-    detected, mean, variance = compute_gene_moments(X)
-    # Alternating by overdispersion gives each fold half of any small set of markers.
-    genes = np.argsort(-safe_divide(variance, mean), kind="stable")
-    genes = genes[detected[genes] >= _MIN_DETECTED_CELLS]
-    if X.shape[0] < _MIN_CELLS or len(genes) < _MIN_GENES:
+    pvalues = np.ones(clipped.shape[1])
+    is_tested = compute_gene_moments(clipped).detected >= _MIN_DETECTED_CELLS
+    if len(totals) < _MIN_CELLS or is_tested.sum() < _MIN_GENES:
         return pvalues
-    folds = [np.sort(genes[fold::N_FOLDS]) for fold in range(N_FOLDS)]
 
-    def test_fold(fold: int) -> Array:
-        generator = generators[fold]
-        points = CompressedEmbedding(
-            take_columns(X, folds[fold - 1]), _N_COMPONENTS, generator, n_genes=1500, n_iter=3
-        ).training_points
-        n_clusters = min(_N_CLUSTERS, X.shape[0] // _MIN_CELLS)
-        labels = predict_centroids(points, find_centroids(points, n_clusters, draw_seed(generator)))
+    def test_fold(fold: int) -> None:
+        points, genes = (
+            fold_points[:, fold].astype(float),
+            np.flatnonzero(is_tested & (gene_folds == fold)),
+        )
+        # The last component is taken as noise. Distant cells are compared by angle.
+        variances = totals @ points**2
+        points *= np.sqrt(
+            np.maximum(
+                1 - safe_divide(variances[variances > 0].min(initial=np.inf), variances), 1e-4
+            )
+        )
+        squares = (points**2).sum(axis=1, keepdims=True)
+        points = safe_divide(points, np.sqrt(squares + np.median(squares)))
+        n_clusters = min(_N_CLUSTERS, len(totals) // _MIN_CELLS)
+        labels = find_pools(points, n_clusters, seed)
         design = np.hstack([points, encode_one_hot(labels, labels.max() + 1)])
-        sizes = {min(size, points.shape[1]) for size in _NESTED_SIZES} | {design.shape[1]}
-        return compute_score_pvalues(
-            take_columns(clipped, folds[fold]), totals, design, sorted(sizes)
+        pvalues[genes] = compute_score_pvalues(
+            take_columns(clipped, genes), totals, design, [*_NESTED_SIZES, design.shape[1]]
         )
 
-    for fold, result in zip(folds, map_in_threads(test_fold, range(N_FOLDS)), strict=True):
-        pvalues[fold] = result
+    list(map_in_threads(test_fold, range(fold_points.shape[1])))
     return pvalues
 
 
@@ -73,7 +90,7 @@ def compute_score_pvalues(X: CSR, totals: Array, design: Array, sizes: Sequence[
 
     The sum of squares of the projected Pearson residuals is compared with its expectation, the
     leverage-weighted sum of squared residuals, which holds under any overdispersion. The result
-    is the Bonferroni minimum over ``sizes``.
+    combines the ``sizes``.
     """
     sqrt_totals = np.sqrt(totals)
     basis, column_indices = _orthonormalize_columns(
@@ -93,7 +110,9 @@ def compute_score_pvalues(X: CSR, totals: Array, design: Array, sizes: Sequence[
     # The lower bound on the expectation keeps rounding errors of constant genes from passing.
     expectation = np.maximum(expectation, 1e-3 * fractions * degrees)
     pvalues = chdtrc(degrees, safe_divide(degrees * (scores**2 @ masks), expectation))
-    return np.asarray(np.minimum(len(sizes) * pvalues.min(axis=1), 1))
+    # Cauchy's combination holds under any dependence, and loses nothing where the tests agree.
+    statistics = np.mean(1 / np.tan(np.pi * np.clip(pvalues, 1e-300, 0.99)), axis=1)
+    return np.asarray(np.arctan2(1, statistics) / np.pi)
 
 
 def _orthonormalize_columns(matrix: Array) -> tuple[Array, Array]:

@@ -105,6 +105,7 @@ from skimpute.utils.state import (
     TYPE_KEY,
     NewerStateError,
     State,
+    add_fields,
     build_state,
     freeze_arrays,
     from_state,

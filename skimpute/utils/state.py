@@ -202,6 +202,11 @@ def rename_fields(**names: str) -> Callable[[State], State]:
     )
 
 
+def add_fields(section: str = "fields", **values: Any) -> Callable[[State], State]:
+    """Return the migration that adds ``values`` to the ``"fields"`` or the ``"params"``."""
+    return lambda state: state | {section: state[section] | values}
+
+
 def build_state(identifier: str, **fields: Any) -> State:
     """Return the state of version 1 of an object without parameters, for a migration."""
     return {TYPE_KEY: identifier, "version": 1, "params": {}, "fields": fields}

@@ -1,6 +1,6 @@
 """Types that all packages share."""
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
@@ -34,6 +34,10 @@ class CellFeatures(NamedTuple):
     neighbors : ndarray of shape (n_cells, n_neighbors)
         Row indices of the nearest training cells, nearest first and never the cell itself.
         The index is -1 where there are too few training cells.
+    fold_points : ndarray of shape (n_cells, n_folds, n_fold_components), optional
+        Coordinates from all genes but those of one fold, which are free of those genes' noise.
+    gene_folds : ndarray of shape (n_genes,), optional
+        The fold of each column of ``counts``.
     """
 
     counts: CSR
@@ -41,7 +45,12 @@ class CellFeatures(NamedTuple):
     points: Array
     groups: Array
     neighbors: Array
+    fold_points: Array | None = None
+    gene_folds: Array | None = None
 
     def take(self, rows: slice | Array) -> "CellFeatures":
         """Return the features of the selected rows."""
-        return CellFeatures(*(field[rows] for field in self))
+        *by_cell, gene_folds = cast(Any, self)
+        return self._make(
+            [*(None if field is None else field[rows] for field in by_cell), gene_folds]
+        )

@@ -84,7 +84,7 @@ class NearestCell(BaseCandidate):
 def test_cell_is_not_its_own_neighbour():
     denoiser = StackingDenoiser(candidates={"nearest": NearestCell()}, random_state=0)
     part = denoiser.fit(sp.vstack([X, X])).model_.parts[0]
-    neighbors = part.mixture.build_cell_features(to_csr(X[:, part.genes])).neighbors
+    neighbors = part.mixture.build_cell_features(to_csr(X), part.genes).neighbors
     assert neighbors.shape == (400, 3)
     assert (neighbors % 400 != np.arange(400)[:, None]).all()
 
