@@ -38,7 +38,8 @@ def check_result_fields(
             "and not that of the layer of counts, which would be lost."
         )
     targets = {f"{plan.slot}/{name}" for name in layer_names.values()}
-    targets |= {f"uns/{key}", f"var/{key}", f"var/{key}_qvalue", f"obsm/X_{key}"}
+    targets |= {f"uns/{key}", f"var/{key}", f"obsm/X_{key}"}
+    targets |= {f"var/{key}_qvalue", f"var/{key}_call_rule"}
     targets |= {f"obs/{key}_{suffix}" for suffix in (GROUP, OUTLIER, REFERENCE_WEIGHT)}
     earlier = list_result_fields(adata, key)
     for field in (
@@ -77,6 +78,7 @@ def build_annotations(
     }
     diagnostics = model.diagnostics._asdict()
     qvalues, group_names = diagnostics.pop("gene_qvalues"), diagnostics.pop("group_names")
+    call_levels = diagnostics.pop("call_levels")
     for name, value in diagnostics.items():
         if value is not None:
             record[name] = np.array([value]) if name.startswith("gain") else value
@@ -105,6 +107,12 @@ def build_annotations(
     if qvalues is not None:
         annotations[f"var/{key}_qvalue"] = np.full(len(source.var), np.nan)
         annotations[f"var/{key}_qvalue"][source.gene_indices] = qvalues
+    if "detected" in layer_names:
+        rules = np.zeros(len(source.var), int)
+        rules[source.gene_indices] = np.isfinite(call_levels)
+        annotations[f"var/{key}_call_rule"] = pd.Categorical.from_codes(
+            rules, ["counted", "two levels"]
+        )
     written = [*annotations, *(f"{plan.slot}/{name}" for name in layer_names.values())]
     obsolete = list_result_fields(source.adata, key) - {
         *written,

@@ -1,5 +1,6 @@
 """The audit of a model that is not the default one, on a sample of its cells."""
 
+import logging
 import warnings
 
 import numpy as np
@@ -8,10 +9,17 @@ from sklearn.base import clone
 from skimpute._anndata._source import AnnDataSource
 from skimpute.adapters import DEFAULT_METHODS, METHODS
 from skimpute.core import MAIN_LAYER, FittedModel
-from skimpute.metrics import MAX_PAIR_LEAK, find_control_groups, format_leaks, list_off_pairs
+from skimpute.metrics import (
+    MAX_PAIR_LEAK,
+    TOO_FEW_PAIRS,
+    compute_leak_rate,
+    find_control_groups,
+    format_leaks,
+    list_off_pairs,
+)
 from skimpute.utils import Estimator, make_rng, sample_indices
 
-_MAX_AUDITED_CELLS = 1000
+_MAX_AUDITED_CELLS = 2000
 #: Parameters that do not change the method.
 _RUN_PARAMETERS = ("random_state", "n_jobs", "verbose", "target_sum")
 
@@ -39,11 +47,12 @@ def warn_of_leaks(estimator: Estimator, model: FittedModel, source: AnnDataSourc
     X = matrix.take(rows)
     imputed = model.transform_chunk(X, batch and batch.codes[rows]).layers[MAIN_LAYER]
     pairs = list_off_pairs(X, imputed, np.char.add("cluster ", find_control_groups(X).astype(str)))
-    if (leak := pairs["is_leak"].mean()) > MAX_PAIR_LEAK:
+    if np.isnan(leak := compute_leak_rate(pairs)):
+        logging.getLogger("skimpute").info(f"{TOO_FEW_PAIRS}.")
+    elif leak > MAX_PAIR_LEAK:
         warnings.warn(
             f"In {leak:.0%} of the pairs of a marker and a cluster that lacks it, the result has "
-            f"the marker. The worst, "
-            f"with the gain over the marker's highest level: "
+            f"the marker. The worst, with the gain over the marker's highest level: "
             f"{format_leaks(pairs.drop_duplicates('gene'), source.get_gene_labels(), 5)}. "
             "skimpute.analysis.audit_groups lists them for your cell types; an imputer's "
             "min_neighbor_fraction=0.25 prevents most.",

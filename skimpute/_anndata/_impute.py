@@ -84,11 +84,13 @@ def impute(
         ``layers[key_added]``
             The imputed counts; lazy if the input is a Dask array.
         ``obsm[key_added]``
-            In place of the layer for a denoiser with ``genes``: a data frame of those genes.
+            In place of the layer for a denoiser with ``genes`` or ``n_top_genes``: a data frame.
         ``var[key_added]``
             Whether the gene was imputed.
         ``var[key_added + "_qvalue"]``
             For the denoiser, the evidence that the gene depends on cell state.
+        ``var[key_added + "_call_rule"]``
+            With the layer ``"detected"``: ``"two levels"``, or ``"counted"`` if a call is a count.
         ``obs[key_added + "_group"]``
             The cell's group; missing for a row that was left alone.
         ``obs[key_added + "_outlier"]``

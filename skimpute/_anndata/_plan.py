@@ -16,6 +16,7 @@ from skimpute._anndata._gene_matching import list_gene_names, match_genes
 from skimpute._anndata._source import AnnDataSource
 from skimpute.adapters import adapt_reference, fit_per_group
 from skimpute.core import BaseCountTransformer, FittedModel, Outputs
+from skimpute.denoiser import StackingDenoiser
 from skimpute.imputers import BaseImputer
 from skimpute.utils import Array, Estimator, Matrix, ParameterTypeError, to_csr
 
@@ -81,7 +82,11 @@ def bind_genes(estimator: Estimator, source: AnnDataSource) -> BaseCountTransfor
         for name, genes in named.items()
         if genes is not None
     }
-    return cast(BaseCountTransformer, clone(estimator).set_params(**indices))
+    bound = cast(BaseCountTransformer, clone(estimator).set_params(**indices))
+    if isinstance(bound, StackingDenoiser) and bound.n_top_genes is not None:
+        bound.check_parameters()
+        bound.set_params(genes=bound.resolve_genes(source.get_cells()[0], None), n_top_genes=None)
+    return bound
 
 
 def plan_fit(unfitted_estimator: Estimator, source: AnnDataSource) -> ImputationPlan:

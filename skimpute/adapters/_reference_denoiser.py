@@ -75,6 +75,14 @@ class ReferenceDenoiser(FittedModel):
     def outputs(self) -> Outputs:
         return Outputs(False, DENOISER_LAYERS, self.format.columns)
 
+    def _merge_call_levels(self) -> Array:
+        missing = np.full(self.n_features, np.inf)
+        levels = self.alignment.map_values(self.reference.call_levels, missing)
+        if (model := self.sample_model) is None or self.groups is None:
+            return levels
+        is_own = np.isfinite(model.call_levels) | ~_find_referenced_genes(self.groups)
+        return np.where(is_own, model.call_levels, levels)
+
     @property
     def diagnostics(self) -> Diagnostics:
         qvalues = self.alignment.map_values(
@@ -82,7 +90,10 @@ class ReferenceDenoiser(FittedModel):
         )
         verdict = "The model was applied unchanged; its gain on these cells was not measured."
         frozen = Diagnostics(
-            verdict, n_matched_genes=len(self.alignment.matched), gene_qvalues=qvalues
+            verdict,
+            n_matched_genes=len(self.alignment.matched),
+            gene_qvalues=qvalues,
+            call_levels=self._merge_call_levels(),
         )
         if (model := self.sample_model) is None or self.groups is None:
             return frozen
@@ -115,13 +126,10 @@ class ReferenceDenoiser(FittedModel):
         for name, values in aligned.items():
             default = np.maximum(to_dense(X), 1) if name is _SHAPES else to_dense(X)
             aligned[name] = self.alignment.map_values(values, default)
-        call_levels = self.alignment.map_values(reference.call_levels, np.full(X.shape[1], np.inf))
         annotations[OUTLIER] = np.zeros(X.shape[0], bool)
         if (model := self.sample_model) is not None and (groups := self.groups) is not None:
             result, labels = model.transform_chunk(X, batch_codes, fields), groups.predict(X)
             aligned = _mix_posteriors(result.layers, aligned, groups.weights[labels])
-            has_levels = np.isfinite(model.call_levels) | ~_find_referenced_genes(groups)
-            call_levels = np.where(has_levels, model.call_levels, call_levels)
             weight = float(groups.fractions @ groups.mean_weights)
             points = (
                 result.annotations[EMBEDDING] * (1 - weight) ** 0.5,
@@ -135,7 +143,7 @@ class ReferenceDenoiser(FittedModel):
         estimate, mean, shapes = (
             aligned.get(name, np.empty(0)) for name in (MAIN_LAYER, _MEAN, _SHAPES)
         )
-        posterior = Posterior(X, estimate, mean, shapes, call_levels)
+        posterior = Posterior(X, estimate, mean, shapes, self._merge_call_levels())
         return ChunkResult(self.format.compute_layers(posterior, layers), annotations)
 
 

@@ -33,6 +33,7 @@ def correlate_genes(
     -------
     DataFrame
         Genes x genes. With ``groupby`` the index is (group, gene), and ``.loc[group]`` is a table.
+        A gene with fewer than 10 molecules in a group gets NaN.
 
     Examples
     --------
@@ -59,7 +60,9 @@ def correlate_genes(
         ).layers
         return np.array(
             [
-                sum_gene_moments(layers[MAIN_LAYER], layers["std"], codes[rows] == code)
+                sum_gene_moments(
+                    chunk[:, indices], layers[MAIN_LAYER], layers["std"], codes[rows] == code
+                )
                 for code in range(len(groups))
             ]
         )

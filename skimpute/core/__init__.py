@@ -29,7 +29,6 @@ from skimpute.core._model import (
 )
 from skimpute.core._pipeline import (
     PipelineAdapter,
-    adapt_without_leakage,
     apply_steps,
     fit_steps,
     is_count_transformer,

@@ -61,7 +61,7 @@ class BaseCountTransformer(CountsInputMixin, TransformerMixin, BaseEstimator):
         if self.n_jobs == 0:
             raise ValueError("n_jobs=0 is not valid: give a number of threads, or -1 for all.")
 
-    def _resolve_genes(self, n_features: int, names: Array | None) -> Array | None:
+    def resolve_genes(self, matrix: ChunkedMatrix, names: Array | None) -> Array | None:
         """Return the indices of the genes that the parameters name, if any."""
         return None
 
@@ -136,9 +136,7 @@ class BaseCountTransformer(CountsInputMixin, TransformerMixin, BaseEstimator):
     ) -> EstimatorModel:
         """Return the model of ``matrix``, without changing the estimator."""
         self.check_parameters()
-        genes = self._resolve_genes(
-            matrix.shape[1], gene_names[0].astype(object) if gene_names else None
-        )
+        genes = self.resolve_genes(matrix, gene_names[0].astype(object) if gene_names else None)
         if batch is not None:
             check_batch_memory(batch, matrix.shape[1])
         rng = make_rng(self.random_state)
@@ -146,13 +144,8 @@ class BaseCountTransformer(CountsInputMixin, TransformerMixin, BaseEstimator):
             use_threads(self.n_jobs),
             config_context(transform_output="default"),
         ):
-            sample = draw_sample(
-                matrix,
-                self.max_cells,
-                rng,
-                self._min_depth,
-                None if batch is None else batch.find_strata(),
-            )
+            strata = None if batch is None else batch.find_strata()
+            sample = draw_sample(matrix, self.max_cells, rng, self._min_depth, strata)
             if count_type == "auto" and is_transformed(
                 sample.X[select_spaced_indices(len(sample.indices), _MAX_INSPECTED_ROWS)]
             ):
@@ -166,7 +159,8 @@ class BaseCountTransformer(CountsInputMixin, TransformerMixin, BaseEstimator):
                     f"Fitting on {len(sample.indices):,} of {matrix.shape[0]:,} cells",
                     file=sys.stderr,
                 )
-            model = self._fit_sample(TrainingData(sample, genes, count_type, gene_names), rng)
+            data = TrainingData(sample, genes, count_type, gene_names, strata)
+            model = self._fit_sample(data, rng)
             return model.replace_batch_factors(fit_batch_factors(model, matrix, batch))
 
     def set_model(self, model: EstimatorModel) -> Self:
@@ -180,7 +174,7 @@ class BaseCountTransformer(CountsInputMixin, TransformerMixin, BaseEstimator):
     def score(self, X: Matrix, y: Any = None, *, batch: Any = None) -> float:
         """Return `skimpute.metrics.held_out_silhouette_scorer` on the raw counts ``X``.
 
-        Higher is better, and ``y`` is ignored. If `fit` saw these cells, a clone is refitted.
+        Higher is better, and ``y`` is ignored. A clone is fitted to ``X``, as for any setting.
         """
         check_shape(self, X, reset=False)
         return compute_held_out_silhouette(self, X, batch, 0)

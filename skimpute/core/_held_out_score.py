@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.cluster import KMeans
 from sklearn.utils import _safe_indexing
 
-from skimpute.core._pipeline import adapt_without_leakage
+from skimpute.core._pipeline import PipelineAdapter
 from skimpute.preprocessing import compute_log_pca, log_normalize, shuffle_genes
 from skimpute.utils import (
     CSR,
@@ -69,7 +69,7 @@ def compute_held_out_silhouette(
     rng = make_rng(random_state)
     X, batch = sample_scored_cells(X, rng, batch)
     counts = check_counts(X)
-    adapter = adapt_without_leakage(estimator, counts, batch)
+    adapter = PipelineAdapter(estimator, counts, batch)
     detected = rng.permutation(np.flatnonzero(compute_gene_moments(counts).detected))
     n_folds = int(np.clip(_TARGET_SCORED_CELLS // counts.shape[0], 1, _N_GENE_FOLDS))
     scores = []

@@ -57,6 +57,8 @@ class Diagnostics(NamedTuple):
     n_matched_genes: int | None = None
     #: The evidence that each input gene depends on cell state.
     gene_qvalues: Array | None = None
+    #: Each input gene's threshold for calls; infinite where a call is a count.
+    call_levels: Array | None = None
     #: The name of each group label, if it is not the number.
     group_names: list[str] | None = None
 

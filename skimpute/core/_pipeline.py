@@ -9,9 +9,16 @@ from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
-from skimpute.core._training import TrainingCells
 from skimpute.preprocessing import LogNormalizer
-from skimpute.utils import CSR, Array, Estimator, Matrix, hash_rows, is_fitted, to_csr, to_dense
+from skimpute.utils import (
+    Array,
+    Estimator,
+    Matrix,
+    check_counts,
+    hash_rows,
+    to_csr,
+    to_dense,
+)
 
 #: Parameters for which an estimator needs at least as many cells.
 _SIZE_PARAMETERS = ("n_clusters", "n_components", "n_neighbors", "min_samples", "min_cluster_size")
@@ -74,18 +81,21 @@ def apply_steps(steps: list[Estimator], X: Matrix, batch: Any = None) -> Matrix:
 class PipelineAdapter:
     """Imputes and clusters with an estimator or Pipeline, for a scorer.
 
-    With ``refit``, clones of all steps are fitted to the data that they are given.
+    Clones of all steps are fitted to the cells that they are given, as `skimpute.impute` does. So
+    no setting of a search knows more than another, and none can recall what a scorer hid. Only a
+    frozen model that has seen no cell of ``X`` is applied as it is.
     """
 
-    def __init__(self, estimator: Estimator, batch: Any = None, *, refit: bool = False) -> None:
+    def __init__(self, estimator: Estimator, X: Matrix, batch: Any = None) -> None:
         self.imputing, later = split_steps(estimator)
         self.clustering = later if later and hasattr(later[-1], "fit_predict") else []
-        self.batch, self.refit = batch, refit or not all(map(is_fitted, self.imputing))
+        self.batch = batch
+        self._is_frozen = all(_is_frozen_elsewhere(step, X) for step in self.imputing)
 
     def _run_steps(self, X: Matrix) -> Matrix:
-        if self.refit:
-            return fit_steps(self.imputing, X, self.batch)[1]
-        return apply_steps(self.imputing, X, self.batch)
+        if self._is_frozen:
+            return apply_steps(self.imputing, X, self.batch)
+        return fit_steps(self.imputing, X, self.batch)[1]
 
     def impute(self, X: Matrix) -> Matrix:
         """Return the imputed counts."""
@@ -112,16 +122,9 @@ class PipelineAdapter:
         if not self.clustering:
             return None
         *transformers, clusterer = self.clustering
-        refit = self.refit or not all(map(is_fitted, self.clustering))
-        n_cells = np.shape(imputed)[0]
-        if not refit and hasattr(clusterer, "predict"):
-            return np.asarray(clusterer.predict(apply_steps(transformers, imputed)))
-        if n_cells < _get_min_cells(self.clustering if refit else [clusterer]):
+        if (n_cells := np.shape(imputed)[0]) < _get_min_cells(self.clustering):
             return np.zeros(n_cells, int)
-        points = (
-            fit_steps(transformers, imputed)[1] if refit else apply_steps(transformers, imputed)
-        )
-        return np.asarray(clone(clusterer).fit_predict(points))
+        return np.asarray(clone(clusterer).fit_predict(fit_steps(transformers, imputed)[1]))
 
 
 def _restore_counts(imputed: Matrix, X: Matrix) -> Matrix:
@@ -144,22 +147,9 @@ def _get_min_cells(steps: list[Estimator]) -> int:
     return max([2, *(int(size) for size in sizes if isinstance(size, Integral))])
 
 
-def _is_unseen(cells: TrainingCells | None, counts: CSR) -> bool:
+def _is_frozen_elsewhere(step: Estimator, X: Matrix) -> bool:
+    if not (isinstance(step, FrozenEstimator) and is_count_transformer(step)):
+        return False
     # A model from a file without training data may have seen any cell.
-    return cells is not None and not np.isin(hash_rows(counts), cells.hashes).any()
-
-
-def adapt_without_leakage(estimator: Estimator, counts: CSR, batch: Any = None) -> PipelineAdapter:
-    """Return an adapter whose imputer has not seen ``counts``.
-
-    skimpute's estimators know their training rows, and are refitted only if any is in ``counts``.
-    Any other transformer could have memorised them, so it is always refitted.
-    """
-    steps = split_steps(estimator)[0]
-    is_unseen = all(
-        is_count_transformer(step)
-        and is_fitted(step)
-        and _is_unseen(step.model_.training.cells, counts)
-        for step in steps
-    )
-    return PipelineAdapter(estimator, batch, refit=not is_unseen)
+    cells = step.model_.training.cells
+    return cells is not None and not np.isin(hash_rows(check_counts(X)), cells.hashes).any()

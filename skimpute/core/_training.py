@@ -28,6 +28,8 @@ class TrainingData(NamedTuple):
     named_genes: Array | None
     count_type: str
     gene_names: tuple[Array, ...]
+    #: The batch of each row of the whole matrix, if any.
+    strata: Array | None
 
 
 @register_state(

@@ -32,9 +32,11 @@ from skimpute.denoiser._uncertainty import (
     compute_corrected_correlation,
     sum_gene_moments,
 )
+from skimpute.preprocessing import rank_by_vst
 from skimpute.utils import (
     CSR,
     Array,
+    ChunkedMatrix,
     Estimator,
     Matrix,
     ParameterTypeError,
@@ -42,12 +44,16 @@ from skimpute.utils import (
     add_fields,
     check_fits_memory,
     check_number,
+    draw_sample,
     draw_seed,
     make_rng,
     register_state,
     resolve_gene_indices,
     stack_rows,
 )
+
+#: The cells in which ``n_top_genes`` ranks the genes.
+_MAX_RANKING_CELLS = 6000
 
 
 class NoGainWarning(UserWarning):
@@ -94,6 +100,11 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
     keep_zeros : bool, default=True
         Return the observed count where a gene with two clear levels is off. ``False`` returns the
         posterior mean there too, which predicts molecules best.
+    false_discovery_rate : float, default=0.01
+        Genes with a larger q-value get no structure. At 1 every gene gets its best estimate, for
+        pictures and features; genes that are only noise then correlate a little.
+    n_top_genes : int, default=None
+        Return only this many of the most variable genes, after any ``genes``.
 
     Attributes
     ----------
@@ -105,8 +116,7 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
     gene_gain_ : ndarray of shape (n_output_genes,)
         The same for each gene; noisy for genes with few molecules.
     gene_qvalues_ : ndarray of shape (n_output_genes,)
-        The Benjamini-Hochberg q-value of each gene's dependence on cell state. Genes above 0.01
-        get no structure.
+        The Benjamini-Hochberg q-value of each gene's dependence on cell state.
     weights_ : dict of str to ndarray of shape (n_output_genes,)
         Each candidate's weight for each gene, averaged over the fitted cells.
     verdict_ : str
@@ -208,6 +218,8 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
         super().check_parameters()
         check_number("holdout", self.holdout, 0.01, 0.5, integer=False)
         check_number("target_sum", self.target_sum, 1e-6, integer=False, optional=True)
+        check_number("false_discovery_rate", self.false_discovery_rate, 0, 1, integer=False)
+        check_number("n_top_genes", self.n_top_genes, 1, optional=True)
         if not isinstance(self.keep_zeros, bool | np.bool_):
             raise ParameterTypeError(f"keep_zeros={self.keep_zeros!r} must be True or False.")
         unfitted_candidates = self._resolve_candidates()
@@ -224,10 +236,16 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
                     f"candidates[{name!r}]={candidate!r} has no transform method."
                 )
 
-    def _resolve_genes(self, n_features: int, names: Array | None) -> Array | None:
-        if self.genes is None:
+    def resolve_genes(self, matrix: ChunkedMatrix, names: Array | None) -> Array | None:
+        """Return the indices of ``genes`` and then of the top genes, or ``None`` for all."""
+        if self.genes is None and self.n_top_genes is None:
             return None
-        genes = resolve_gene_indices("genes", self.genes, n_features, names)
+        named = [] if self.genes is None else self.genes
+        genes = resolve_gene_indices("genes", named, matrix.shape[1], names)
+        if self.n_top_genes is not None:
+            sample = draw_sample(matrix, _MAX_RANKING_CELLS, make_rng(0))
+            top = rank_by_vst(sample.X, sample.weight, 1)[: self.n_top_genes]
+            genes = np.append(genes, np.setdiff1d(top, genes))
         if len(genes) == 0:
             raise ValueError("genes is empty: name at least one gene, or give None for all.")
         return genes
@@ -320,8 +338,9 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
     def predict_detected(self, X: Matrix, *, batch: Any = None) -> CSR:
         """Return whether each cell expresses each gene, as a boolean CSR matrix.
 
-        A gene with two clear levels is on where its estimate is nearer to the upper one. Any
-        other gene is on where it was counted.
+        A gene with two clear levels is on where its estimate is nearer to the upper one and at
+        least 0.05 molecules, where it has 5 molecules or more, and where it was counted and most
+        similar cells have it. Any other gene is on where it was counted.
         """
         shape = (prediction := Prediction(self, X, batch)).matrix.shape[0], len(self.genes_)
         chunks = prediction.map(
@@ -332,7 +351,8 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
     def predict_embedding(self, X: Matrix) -> Array:
         """Return coordinates of the cells for clustering, of shape (n_cells, n_components).
 
-        In an atlas, the first columns place a cell among the parts, and the others within its part.
+        After a fit with ``batch``, they rest on genes that vary within the batches, which suits
+        integration methods such as Harmony.
         """
         return Prediction(self, X).get_annotation(EMBEDDING)
 
@@ -371,7 +391,8 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
 
         Posterior means vary less than the true values, which inflates their correlations. As in
         SAVER, each gene's mean posterior variance is added to its variance. ``genes`` are names or
-        column indices of ``X``, and need not be among the output genes.
+        column indices of ``X``, and need not be among the output genes. A gene with fewer than
+        10 molecules in ``X`` gets NaN.
         """
         prediction, names = Prediction(self, X, batch), getattr(self, "feature_names_in_", None)
         indices = resolve_gene_indices("genes", genes, self.n_features_in_, names)
@@ -379,7 +400,7 @@ class StackingDenoiser(OneToOneFeatureMixin, BaseCountTransformer):
 
         def sum_moments(chunk: CSR, rows: slice, result: ChunkResult) -> Array:
             mean, std = result.layers.values()
-            return sum_gene_moments(mean, std, np.diff(chunk.indptr) > 0)
+            return sum_gene_moments(chunk[:, indices], mean, std, np.diff(chunk.indptr) > 0)
 
         return compute_corrected_correlation(sum(prediction.map(sum_moments, [MAIN_LAYER, "std"])))
 

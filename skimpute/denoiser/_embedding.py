@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
+from skimpute.preprocessing import select_within_batches
 from skimpute.utils import (
     CSR,
     MIN_POOLED_CELLS,
@@ -17,8 +18,12 @@ from skimpute.utils import (
     merge_small_clusters,
     register_state,
     sample_indices,
+    take_columns,
+    to_dense,
 )
 
+N_COMPONENTS = 48
+_N_WITHIN_BATCH_GENES, _MAX_EMBEDDED_CELLS = 2000, 6000
 #: Cells on which Ward linkage runs; its distance matrix is then 8 MB.
 _N_LANDMARKS = 1000
 #: As in tsImpute's partitions.
@@ -98,3 +103,17 @@ class CoarseGroups:
         indices, distances = find_nearest_neighbors(points, self.centroids, 1)
         is_outlier = distances[:, 0] > self.outlier_distance
         return np.where(is_outlier, len(self.centroids), indices[:, 0]).astype(np.int64)
+
+
+@register_state("within_batch_embedding", {"genes": "_", "embedding": ""})
+class WithinBatchEmbedding:
+    """A `CompressedEmbedding` of genes that vary within batches, as the input of integration."""
+
+    def __init__(self, X: CSR, batches: Array, rng: np.random.Generator) -> None:
+        self.genes = select_within_batches(X, batches, _N_WITHIN_BATCH_GENES)
+        rows = sample_indices(X.shape[0], _MAX_EMBEDDED_CELLS, rng)
+        self.embedding = CompressedEmbedding(take_columns(X[rows], self.genes), N_COMPONENTS, rng)
+
+    def transform(self, X: CSR) -> Array:
+        """Return the coordinates of the counts ``X``."""
+        return to_dense(self.embedding.transform(take_columns(X, self.genes)))

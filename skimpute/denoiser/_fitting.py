@@ -11,6 +11,7 @@ from scipy.special import gammaln, xlogy
 from scipy.stats import false_discovery_control
 
 from skimpute.core import TrainingData, summarize_training
+from skimpute.denoiser._embedding import WithinBatchEmbedding
 from skimpute.denoiser._levels import find_gene_levels
 from skimpute.denoiser._model import DenoiserModel, PartModel
 from skimpute.denoiser._part_fitting import (
@@ -143,7 +144,16 @@ def fit_denoiser(
         gene_gain=1000 * gains * safe_divide(1, molecules),
         verdict=_format_verdict(gain, int(has_evidence.sum())),
         format=PosteriorFormat(data.named_genes, settings.target_sum, draw_seed(rng)),
+        embedding=_embed_within_batches(sample, data.strata, rng),
     )
+
+
+def _embed_within_batches(
+    sample: Sample, strata: Array | None, rng: np.random.Generator
+) -> WithinBatchEmbedding | None:
+    if strata is None or not strata.any():
+        return None
+    return WithinBatchEmbedding(sample.X, strata[sample.indices], rng)
 
 
 def _merge_repeated_rows(sample: Sample) -> tuple[Sample, Array]:

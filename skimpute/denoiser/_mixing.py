@@ -69,7 +69,7 @@ def mix_candidates(
 def fit_mixing(
     candidates: list[BaseCandidate], cells: CellFeatures, held_out: CSR, odds: float
 ) -> Mixing:
-    """Fit to ``held_out``, ``odds`` times the molecules of ``cells``; the pooled profile is first."""
+    """Fit to ``held_out``, ``odds`` times the molecules of ``cells``. Candidate 0 is pooled."""
     n_genes = held_out.shape[1]
     steps = list(gen_batches(held_out.shape[0], get_step_size(n_genes)))
 
@@ -112,9 +112,8 @@ def fit_mixing(
     best = (likelihood @ members).argmax(axis=1)[:, strata]
     pooled, mixed = np.take_along_axis(likelihood, best[:, None], axis=1)[:, 0]
     # Each weight was fitted to the same molecules, which gains half a nat by chance.
-    has_gain = (mixed - pooled).sum() > _MIN_GAIN * n_molecules + weights.shape[1] * members.shape[
-        1
-    ] / 2
+    chance = len(candidates) * members.shape[1] / 2
+    has_gain = (mixed - pooled).sum() > _MIN_GAIN * n_molecules + chance
     shapes = to_dense(shrink_shapes(likelihood[int(has_gain)], strata))
     return Mixing(
         weights[int(has_gain)], shapes, has_gain * safe_divide(mixed - pooled, n_molecules)

@@ -12,7 +12,7 @@ from sklearn.utils import gen_batches
 from skimpute.base import BaseCandidate
 from skimpute.components.candidates import GroupProfile, PooledProfile, SmootherCandidate
 from skimpute.denoiser._calibration import LocalCalibration, find_clusterings, fit_calibration
-from skimpute.denoiser._embedding import CoarseGroups, CompressedEmbedding
+from skimpute.denoiser._embedding import N_COMPONENTS, CoarseGroups, CompressedEmbedding
 from skimpute.denoiser._folds import FoldEmbedding
 from skimpute.denoiser._mixing import Mixing, fit_mixing, get_step_size, mix_candidates
 from skimpute.denoiser._score_test import Evidence
@@ -35,7 +35,6 @@ from skimpute.utils import (
     take_columns,
 )
 
-_N_COMPONENTS = 48
 #: Cells whose held-out molecules choose the weights; fewer lower the molecule gain.
 _MAX_VALIDATION_CELLS = 2000
 
@@ -117,7 +116,7 @@ def fit_mixture(
     X, weight = take_columns(sample.X, genes), sample.weight
     kept, held_out = thin_counts(X, holdout, rng)
     clones = {name: clone_with_seed(c, draw_seed(rng)) for name, c in unfitted_candidates.items()}
-    embedding = CompressedEmbedding(kept, _N_COMPONENTS, rng)
+    embedding = CompressedEmbedding(kept, N_COMPONENTS, rng)
     groups, points = map_in_threads(
         call, [lambda: CoarseGroups(embedding.training_points, rng), lambda: embedding.transform(X)]
     )

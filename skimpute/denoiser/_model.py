@@ -21,6 +21,7 @@ from skimpute.core import (
     Outputs,
     nest_training_fields,
 )
+from skimpute.denoiser._embedding import WithinBatchEmbedding
 from skimpute.denoiser._mixing import get_step_size
 from skimpute.denoiser._mixture import Mixture
 from skimpute.denoiser._posterior import GeneParameters, MisfitRule, apply_posterior
@@ -37,6 +38,7 @@ from skimpute.utils import (
     Array,
     CellFeatures,
     State,
+    add_fields,
     build_state,
     check_sizes,
     compile_kernel,
@@ -118,7 +120,7 @@ def _migrate_denoiser(state: State) -> State:
     | dict.fromkeys(["qvalues", "gene_gain", "call_levels"], "features")
     | {"weights": "_ features"},
     non_finite={"call_levels": np.inf, "gain": np.nan, "gene_gain": np.nan},
-    migrations=[_migrate_denoiser],
+    migrations=[_migrate_denoiser, add_fields(embedding=None)],
 )
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DenoiserModel(EstimatorModel):
@@ -137,6 +139,8 @@ class DenoiserModel(EstimatorModel):
     gene_gain: Array
     verdict: str
     format: PosteriorFormat
+    #: With batches, the coordinates that are returned in place of those of the parts.
+    embedding: WithinBatchEmbedding | None
     spike: tuple[float, float] = (float(SPIKE_OFFSET), float(SPIKE_SLOPE))
 
     def __post_init__(self) -> None:
@@ -150,7 +154,9 @@ class DenoiserModel(EstimatorModel):
 
     @property
     def diagnostics(self) -> Diagnostics:
-        return Diagnostics(verdict=self.verdict, gain=self.gain, gene_qvalues=self.qvalues)
+        return Diagnostics(
+            self.verdict, gain=self.gain, gene_qvalues=self.qvalues, call_levels=self.call_levels
+        )
 
     def _iter_steps(self, X: CSR) -> Iterator[_Step]:
         """Yield all rows of ``X``, in steps whose dense arrays fit in the processor's cache."""
@@ -200,7 +206,7 @@ class DenoiserModel(EstimatorModel):
         self, chunk: CSR, batch_codes: Array | None, layers: Sequence[Layer]
     ) -> ChunkResult:
         result, n_rows = ChunkResult({}, {}), chunk.shape[0]
-        for step in self._iter_steps(to_csr(chunk)):
+        for step in self._iter_steps(X := to_csr(chunk)):
             values: dict[Layer, Array] = {}
             if EXPECTED in layers:
                 values[EXPECTED], step.annotations[CLUSTER] = step.predict_prior()
@@ -212,6 +218,8 @@ class DenoiserModel(EstimatorModel):
                 values = self.format.compute_layers(posterior, layers)
             scatter_rows(result.layers, n_rows, step.rows, values)
             scatter_rows(result.annotations, n_rows, step.rows, step.annotations)
+        if self.embedding is not None and EXPECTED not in layers:
+            result.annotations[EMBEDDING] = self.embedding.transform(X)
         return result
 
     def get_cluster_coordinates(self) -> Array:

@@ -58,8 +58,8 @@ class MisfitRule(NamedTuple):
     outlier_prior: float = -2.0
     #: Smaller weights on the genes without structure are dropped; they would make those correlate.
     min_unstructured_weight: float = 0.85
-    #: A deviance below this much per molecule may be significant, and yet the prior is nearer to the
-    #: truth than the counts are.
+    #: A deviance below this much per molecule may be significant, although the prior is nearer to
+    #: the truth than the counts are.
     deviance_per_molecule: float = 0.05
     exponent: float = 2.0
 

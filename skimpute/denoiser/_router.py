@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 from scipy.spatial.distance import squareform
 
-from skimpute.denoiser._embedding import CompressedEmbedding
+from skimpute.denoiser._embedding import N_COMPONENTS, CompressedEmbedding
 from skimpute.utils import (
     CSR,
     Array,
@@ -34,7 +34,6 @@ _MIN_DIVERGENCE = 0.1
 #: through a continuum would turn the two models' errors into a border between cells.
 _MAX_CUT_FRACTION = 0.02
 _N_CUT_NEIGHBORS = 10
-_N_COMPONENTS = 48
 _N_CENTROIDS = 96
 
 
@@ -57,7 +56,7 @@ class PartRouter:
         if X.shape[0] <= _MAX_UNSPLIT_CELLS:
             return
         pilot = X[sample_indices(X.shape[0], _MAX_UNSPLIT_CELLS // 2, rng)]
-        embedding = CompressedEmbedding(pilot, _N_COMPONENTS, rng, n_genes=2000, n_iter=2)
+        embedding = CompressedEmbedding(pilot, N_COMPONENTS, rng, n_genes=2000, n_iter=2)
         points = embedding.training_points
         centroids = compute_centroids(points, find_pools(points, _N_CENTROIDS, draw_seed(rng)))
         if len(centroids) > 1:

@@ -15,7 +15,6 @@ from skimpute.utils import (
     Array,
     compute_row_totals,
     hash_rows,
-    mask_zeros,
     register_state,
     safe_divide,
     scale_rows,
@@ -24,6 +23,14 @@ from skimpute.utils import (
 
 #: The grid of log shapes on which quantiles are interpolated; the inverse gamma function is slow.
 _LOG_SHAPES = np.linspace(-8, 14, 2048)
+#: A cell without a count is on only from this estimate: 20 such cells would count one molecule.
+_MIN_UNCOUNTED_ESTIMATE = 0.05
+#: From this estimate, most similar cells count the gene.
+_MAJORITY_ESTIMATE = np.log(2)
+#: Ambient RNA rarely gives a cell this many molecules of a gene.
+_CERTAIN_COUNT = 5
+#: With fewer molecules in the cells, a correlation would come from the prior alone.
+_MIN_CORRELATED_MOLECULES = 10
 
 
 class Posterior(NamedTuple):
@@ -44,14 +51,21 @@ class Posterior(NamedTuple):
 
     def compute_detected(self) -> Array:
         """Return whether each cell expresses each gene."""
-        is_detected, genes = (
-            ~mask_zeros(self.counts, np.ones(len(self.call_levels), bool)),
-            np.flatnonzero(np.isfinite(self.call_levels)),
+        counts, totals = self.counts.tocoo(), to_dense(compute_row_totals(self.counts))
+        has_levels = np.isfinite(self.call_levels)
+        levels = np.outer(totals, np.where(has_levels, self.call_levels, 0))
+        is_high = (self.estimate > levels) & has_levels
+        is_detected = is_high & (self.estimate >= _MIN_UNCOUNTED_ESTIMATE)
+        estimates = self.estimate[counts.row, counts.col]
+        # An estimate that equals the count is that of a gene that is off.
+        is_common = (estimates >= _MAJORITY_ESTIMATE) & (estimates != counts.data)
+        is_detected[counts.row, counts.col] |= (counts.data > 0) & (
+            is_high[counts.row, counts.col]
+            | ~has_levels[counts.col]
+            | is_common
+            | (counts.data >= _CERTAIN_COUNT)
         )
-        is_detected[:, genes] = self.estimate[:, genes] > np.outer(
-            compute_row_totals(self.counts), self.call_levels[genes]
-        )
-        return is_detected
+        return np.asarray(is_detected)
 
     def compute_std(self) -> Array:
         """Return the standard deviation of each entry."""
@@ -122,20 +136,24 @@ class PosteriorFormat(NamedTuple):
         return results
 
 
-def sum_gene_moments(mean: Any, std: Any, is_included: Array) -> Array:
-    """Return the expected sums of products of a constant and the genes, over the included rows."""
+def sum_gene_moments(counts: CSR, mean: Any, std: Any, is_included: Array) -> Array:
+    """Return the included rows' expected sums of products of a constant and the genes.
+
+    A last row has the genes' observed molecules.
+    """
     augmented = np.column_stack([np.ones(len(mean)), mean])[is_included]
-    return np.asarray(
-        augmented.T @ augmented + np.diag([0, *(std[is_included].astype(float) ** 2).sum(axis=0)])
-    )
+    variances = np.diag([0, *(std[is_included].astype(float) ** 2).sum(axis=0)])
+    return np.vstack([augmented.T @ augmented + variances, [0, *(is_included @ counts)]])
 
 
 def compute_corrected_correlation(moments: Any) -> Array:
     """Return the correlation matrix for a sum of results of `sum_gene_moments`."""
+    moments, is_rare = moments[:-1], moments[-1, 1:] < _MIN_CORRELATED_MOLECULES
     covariance = moments[1:, 1:] - safe_divide(
         np.outer(moments[0, 1:], moments[0, 1:]), moments[0, 0]
     )
     scale = np.sqrt(np.maximum(covariance.diagonal(), 0))
     correlation = safe_divide(covariance, np.outer(scale, scale))
     np.fill_diagonal(correlation, 1)
+    correlation[is_rare] = correlation[:, is_rare] = np.nan
     return correlation

@@ -32,6 +32,7 @@ from skimpute.preprocessing import rank_by_vst
 from skimpute.utils import (
     CSR,
     Array,
+    ChunkedMatrix,
     Estimator,
     Matrix,
     Sample,
@@ -81,10 +82,11 @@ class BaseImputer(SubEstimatorMixin, OneToOneFeatureMixin, BaseCountTransformer)
             if isinstance(component := self._clone_component(slot, 0), BaseComponent):
                 component.check_parameters()
 
-    def _resolve_genes(self, n_features: int, names: Array | None) -> Array | None:
+    def resolve_genes(self, matrix: ChunkedMatrix, names: Array | None) -> Array | None:
+        """Return the indices of ``extra_genes``, if any."""
         if self.extra_genes is None:
             return None
-        return resolve_gene_indices("extra_genes", self.extra_genes, n_features, names)
+        return resolve_gene_indices("extra_genes", self.extra_genes, matrix.shape[1], names)
 
     def _get_memory(self) -> Any:
         location = os.fspath(self.memory) if isinstance(self.memory, os.PathLike) else self.memory

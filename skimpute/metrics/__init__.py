@@ -12,17 +12,21 @@ from skimpute.metrics._downstream import (
     kmeans_ari,
     pseudotime_ordering_score,
 )
-from skimpute.metrics._negative_controls import (
-    MAX_NULL_RATE,
+from skimpute.metrics._leaks import (
+    LEAK_DISCOVERY_RATE,
     MAX_PAIR_LEAK,
-    append_null_genes,
+    MIN_EXCESS,
+    TOO_FEW_PAIRS,
+    GroupLevels,
+    compute_leak_rate,
     find_control_groups,
+    find_leaks,
     format_leaks,
     list_off_pairs,
-    null_gene_rate,
     off_target_level,
     pair_leak,
 )
+from skimpute.metrics._negative_controls import MAX_NULL_RATE, append_null_genes, null_gene_rate
 from skimpute.metrics._prediction import masking_gain, molecule_gain
 from skimpute.metrics._recovery import (
     cell_correlation,

@@ -48,7 +48,7 @@ def silhouette_scorer(
     """
     rng = make_rng(random_state)
     X, y, batch = sample_scored_cells(X, rng, y, batch)
-    adapter = PipelineAdapter(estimator, batch)
+    adapter = PipelineAdapter(estimator, X, batch)
     imputed = adapter.impute(X)
     points = compute_log_pca(check_imputed(imputed))
     labels = adapter.cluster(imputed) if y is None else np.asarray(y)
@@ -83,8 +83,7 @@ def held_out_silhouette_scorer(
     ----------
     estimator : imputer or Pipeline
         The groups are those of its final clusterer, or else the score is the mean over k-means at
-        several k. If it is unfitted, was fitted on these cells, or is not one of skimpute's, a
-        clone is fitted on the shuffled data.
+        several k. A clone is fitted on the shuffled data.
     X : matrix of shape (n_cells, n_genes)
         Raw counts. At most 4,000 cells are scored.
     y : ignored

@@ -1,16 +1,19 @@
 """Scorers of the negative controls. As in scikit-learn, a loss is negated, so 0 is best."""
 
+import warnings
 from typing import Any
 
 import numpy as np
+from sklearn.exceptions import UndefinedMetricWarning
 
 from skimpute.core import PipelineAdapter, sample_scored_cells
-from skimpute.metrics._negative_controls import (
-    append_null_genes,
+from skimpute.metrics._leaks import (
+    TOO_FEW_PAIRS,
+    compute_leak_rate,
     find_control_groups,
-    null_gene_rate,
-    pair_leak,
+    list_off_pairs,
 )
+from skimpute.metrics._negative_controls import append_null_genes, null_gene_rate
 from skimpute.metrics._routing import request_batch
 from skimpute.utils import Estimator, Matrix, Seed, check_counts, make_rng
 
@@ -34,7 +37,7 @@ def null_gene_scorer(
     X, y, batch = sample_scored_cells(X, make_rng(random_state), y, batch)
     counts = check_counts(X)
     labels = find_control_groups(counts) if y is None else np.asarray(y)
-    imputed = PipelineAdapter(estimator, batch, refit=True).impute(
+    imputed = PipelineAdapter(estimator, X, batch).impute(
         append_null_genes(counts, random_state=random_state)
     )
     return 0.0 - null_gene_rate(imputed, labels) if len(np.unique(labels)) > 1 else 0.0
@@ -44,9 +47,10 @@ def null_gene_scorer(
 def pair_leak_scorer(
     estimator: Estimator, X: Matrix, y: Any = None, *, random_state: Seed = 0, batch: Any = None
 ) -> float:
-    """Return minus the `pair_leak`, or 0 if no marker is off in any group.
+    """Return minus the `pair_leak` of a clone that is fitted to ``X``.
 
-    The parameters are those of `null_gene_scorer`.
+    With too few pairs to tell, it warns and returns NaN. The parameters are those of
+    `null_gene_scorer`.
 
     Examples
     --------
@@ -55,7 +59,10 @@ def pair_leak_scorer(
     -1.0
     """
     X, y, batch = sample_scored_cells(X, make_rng(random_state), y, batch)
+    if not (adapter := PipelineAdapter(estimator, X, batch)).imputing:
+        return 0.0
     labels = find_control_groups(check_counts(X)) if y is None else y
-    return 0.0 - float(
-        np.nan_to_num(pair_leak(X, PipelineAdapter(estimator, batch).impute(X), labels))
-    )
+    rate = compute_leak_rate(list_off_pairs(X, adapter.impute(X), labels))
+    if np.isnan(rate):
+        warnings.warn(f"{TOO_FEW_PAIRS}. The score is NaN.", UndefinedMetricWarning, stacklevel=2)
+    return 0.0 - rate

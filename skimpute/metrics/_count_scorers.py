@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from skimpute.core import adapt_without_leakage, sample_scored_cells
+from skimpute.core import PipelineAdapter, sample_scored_cells
 from skimpute.metrics._prediction import masking_gain, molecule_gain
 from skimpute.metrics._routing import request_batch
 from skimpute.preprocessing import check_integer_counts, mask_entries, thin_counts
@@ -20,8 +20,7 @@ def molecule_scorer(
     Parameters
     ----------
     estimator : imputer or Pipeline
-        If it is unfitted, was fitted on these cells, or is not one of skimpute's, a clone is fitted
-        on what is not hidden.
+        A clone is fitted on what is not hidden of ``X``.
     X : matrix of shape (n_cells, n_genes)
         Raw counts. At most 4,000 cells are scored.
     y : ignored
@@ -35,7 +34,7 @@ def molecule_scorer(
     >>> from skimpute import StackingDenoiser
     >>> from skimpute.datasets import make_counts
     >>> X = make_counts(300, 500, 3, setting="umi", depth=1000, random_state=0).counts
-    >>> molecule_scorer(StackingDenoiser(random_state=0).fit(X[:200]), X[200:]) > 10
+    >>> molecule_scorer(StackingDenoiser(random_state=0), X) > 10
     True
     """
     rng = make_rng(random_state)
@@ -46,7 +45,7 @@ def molecule_scorer(
     return molecule_gain(
         kept,
         held,
-        adapt_without_leakage(estimator, counts, batch).impute(convert_to_container(kept, X)),
+        PipelineAdapter(estimator, counts, batch).impute(convert_to_container(kept, X)),
     )
 
 
@@ -64,7 +63,7 @@ def masking_scorer(
     >>> from skimpute import TsImputer
     >>> from skimpute.datasets import make_counts
     >>> X = make_counts(150, 300, random_state=0).counts
-    >>> masking_scorer(TsImputer(random_state=0).fit(X[:100]), X[100:]) > 0
+    >>> masking_scorer(TsImputer(random_state=0), X) > 0
     True
     """
     rng = make_rng(random_state)
@@ -74,5 +73,5 @@ def masking_scorer(
     return masking_gain(
         masked,
         hidden,
-        adapt_without_leakage(estimator, counts, batch).impute(convert_to_container(masked, X)),
+        PipelineAdapter(estimator, counts, batch).impute(convert_to_container(masked, X)),
     )

@@ -60,8 +60,8 @@ def compare(
     Returns
     -------
     DataFrame
-        One row per ``method``. Each measure has a column of means, and one ending in ``_std``
-        with the spread over seeds. There are always ``zeros_filled`` (a fraction), ``total_ratio``
+        One row per ``method``. Each measure has a column of means; these come first. ``_std``
+        is the spread over seeds. There are always ``zeros_filled`` (a fraction), ``total_ratio``
         (imputed over observed counts) and ``seconds`` (of fitting and transforming). ``_diff`` is a
         measure's difference from no imputation, seed by seed, and ``_diff_low`` and ``_diff_high``
         bound its 95% interval over the seeds. ``error`` has the message of an imputer that failed.

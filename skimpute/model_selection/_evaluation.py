@@ -79,7 +79,7 @@ class _Evaluation(NamedTuple):
             warnings.simplefilter("ignore", NoGainWarning)
             scores = {name: self._score(s, imputer, seed) for name, s in self.scoring.items()}
             start = time.perf_counter()
-            imputed = PipelineAdapter(imputer, self.batch).impute(self.X)
+            imputed = PipelineAdapter(imputer, self.X, self.batch).impute(self.X)
         seconds = time.perf_counter() - start
         with use_threads(None):
             return scores | self._compute_measures(check_imputed(imputed)) | {"seconds": seconds}
@@ -166,11 +166,11 @@ def _summarize_runs(runs: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     runs = runs.assign(error=runs["error"].astype(object) if "error" in runs else None)
     texts = runs.select_dtypes(exclude="number")
     table: dict[str, Any] = {"method": names}
-    differences = {}
+    spreads, differences = {}, {}
     for name, column in runs.drop(columns=texts.columns).items():
         by_method = column.groupby(methods)
         table[name] = by_method.mean()
-        table[f"{name}_std"] = by_method.std().fillna(0).where(table[name].notna())
+        spreads[f"{name}_std"] = by_method.std().fillna(0).where(table[name].notna())
         if name not in _DESCRIPTIVE_COLUMNS:
             values = column.to_numpy(float).reshape(len(names), -1)
             paired = values - values[names.index(UNIMPUTED)]
@@ -178,7 +178,7 @@ def _summarize_runs(runs: pd.DataFrame, names: list[str]) -> pd.DataFrame:
             differences[f"{name}_diff_low"], differences[f"{name}_diff_high"] = compute_interval(
                 paired
             )
-    return pd.DataFrame(table | differences).join(texts.groupby(methods).first())
+    return pd.DataFrame(table | spreads | differences).join(texts.groupby(methods).first())
 
 
 def _resolve_scorer(scorer: Any) -> tuple[str, Callable[..., float]]:

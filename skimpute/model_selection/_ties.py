@@ -1,10 +1,12 @@
 """Paired comparisons, which tell a difference between settings from a tie."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.stats import t
 
 from skimpute.utils import Array
@@ -46,6 +48,7 @@ def select_within_standard_error(
 
     Give it to a search as ``refit=``, and list the settings from the simplest, such as no
     imputation. The standard error is that of the fold-by-fold differences from the best setting.
+    `GridSearchCV` and `RandomizedSearchCV` call it; `HalvingGridSearchCV` and Optuna ignore it.
 
     Parameters
     ----------
@@ -55,7 +58,8 @@ def select_within_standard_error(
         The scorer to compare, of several; by default the first. Set it with `functools.partial`.
     min_scores : dict of str to float, optional
         The lowest mean score that a setting may have under other scorers, as in
-        ``{"neg_pair_leak": -0.03}``.
+        ``{"neg_pair_leak": -0.03}``. A warning names the best setting if this removes it. Folds
+        in which such a scorer gave NaN, as it could not tell, are left out.
 
     Examples
     --------
@@ -65,17 +69,37 @@ def select_within_standard_error(
     1
     """
     scores = get_fold_scores(cv_results, metric)
-    is_valid = np.isfinite(scores).all(axis=1)
+    is_scored = np.isfinite(scores).all(axis=1)
+    is_valid, best = is_scored.copy(), np.where(is_scored, scores.mean(axis=1), -np.inf).argmax()
+    controls = {
+        name: pd.DataFrame(get_fold_scores(cv_results, name)).mean(axis=1).to_numpy()
+        for name in min_scores or {}
+    }
+    failures = []
     for name, bound in (min_scores or {}).items():
-        is_valid &= get_fold_scores(cv_results, name).mean(axis=1) >= bound
+        is_valid &= ~(controls[name] < bound)
+        if controls[name][best] < bound:
+            failures.append(f"{name}={controls[name][best]:.3g} is below {bound}")
     if not is_valid.any():
         raise ValueError(f"No setting has a score in every fold and meets min_scores={min_scores}.")
-    indices, scores = np.flatnonzero(is_valid), scores[is_valid]
-    differences = scores[scores.mean(axis=1).argmax()] - scores
-    return int(
-        indices[
-            np.argmax(
-                differences.mean(axis=1) <= np.nan_to_num(compute_standard_error(differences))
-            )
-        ]
-    )
+    pick = int(np.argmax(find_ties(scores, is_valid)))
+    settings = cv_results.get("params", range(len(scores)))
+    if failures:
+        warnings.warn(
+            f"The setting {settings[best]} has the best score, but {' and '.join(failures)}. "
+            f"The pick is the setting {settings[pick]}.",
+            stacklevel=2,
+        )
+    if unknown := [name for name, values in controls.items() if np.isnan(values[pick])]:
+        warnings.warn(
+            f"The picked setting {settings[pick]} has not passed {unknown}: all folds gave NaN.",
+            stacklevel=2,
+        )
+    return pick
+
+
+def find_ties(scores: Array, is_valid: Array) -> Array:
+    """Return which valid rows of settings x folds are within a standard error of the best."""
+    differences = scores[is_valid][scores[is_valid].mean(axis=1).argmax()] - scores
+    errors = np.nan_to_num(compute_standard_error(differences))
+    return np.asarray(is_valid & (differences.mean(axis=1) <= errors))

@@ -1,6 +1,7 @@
 """Figures. Each function draws on ``ax``, or on a new figure, and returns its axes."""
 
 from skimpute.plot._cells import (
+    embed_cells,
     embedding,
     genes_on_embedding,
     markers,

@@ -38,7 +38,7 @@ def _compute_detection(counts: CSR, is_expected: bool) -> CSR:
     return -(-counts).expm1() if is_expected else counts.sign()
 
 
-def _embed_cells(X: Any, layer: str | None, method: str) -> tuple[Array, Array, str]:
+def embed_cells(X: Any, layer: str | None, method: str) -> tuple[Array, Array, str]:
     """Return the plotted rows, their two coordinates, and the name of the axes."""
     if method not in ("umap", "pca"):
         raise ValueError(f"method={method!r} is not valid: choose 'umap' or 'pca'.")
@@ -85,7 +85,7 @@ def embedding(
     'PC 1'
     """
     codes, names = encode_labels(X, np.zeros(np.shape(X)[0], int) if labels is None else labels)
-    plotted_rows, points, axis = _embed_cells(X, layer, method)
+    plotted_rows, points, axis = embed_cells(X, layer, method)
     ax = prepare_axes(ax)
     palette = matplotlib.colormaps["tab10" if len(names) <= 10 else "tab20"]
     size = _get_point_size(len(points))
@@ -126,7 +126,7 @@ def genes_on_embedding(
     """
     indices, names = resolve_genes(adata, genes)
     matrices = get_counts(adata), get_counts(adata, key)
-    rows, points, _ = _embed_cells(adata, None, method)
+    rows, points, _ = embed_cells(adata, None, method)
     logs = np.array([to_dense(log_normalize(X[rows], 1e4)[:, indices]) for X in matrices])
     if axes is None:
         import matplotlib.pyplot as plt
@@ -210,12 +210,14 @@ def zeros_against_mean(
 
 
 def select_top_markers(X: Matrix | anndata.AnnData, labels: Any, per_group: int = 3) -> list[int]:
-    """Return the genes whose mean log value is highest in each group, against the other cells."""
+    """Return the genes that are highest in each group, and specific to it."""
     logs = log_normalize(get_counts(X), 1e4)
     codes, names = encode_labels(X, labels)
     sums, sizes = compute_group_sums(logs, codes, len(names)), np.bincount(codes)[:, None]
-    excess = sums / sizes - safe_divide(sums.sum(axis=0) - sums, len(codes) - sizes)
-    return list(dict.fromkeys(np.argsort(-excess, axis=1)[:, :per_group].ravel().tolist()))
+    own, others = sums / sizes, safe_divide(sums.sum(axis=0) - sums, len(codes) - sizes)
+    # A difference alone favours ribosomal genes, which are high in every group.
+    scores = (own - others) * safe_divide(own, own + 3 * others) ** 2 * (own >= own.max(axis=0))
+    return list(dict.fromkeys(np.argsort(-scores, axis=1)[:, :per_group].ravel().tolist()))
 
 
 def markers(

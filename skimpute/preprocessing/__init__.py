@@ -28,7 +28,11 @@ from skimpute.preprocessing._normalization import (
     log_normalize,
 )
 from skimpute.preprocessing._structure import compute_structure_ratio
-from skimpute.preprocessing._variable_genes import rank_by_vst, select_by_dispersion
+from skimpute.preprocessing._variable_genes import (
+    rank_by_vst,
+    select_by_dispersion,
+    select_within_batches,
+)
 from skimpute.preprocessing._zero_inflation import (
     SPIKE_OFFSET,
     SPIKE_SLOPE,

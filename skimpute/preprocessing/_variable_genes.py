@@ -47,19 +47,33 @@ def rank_by_vst(X: CSR, weight: Array, min_cells: float) -> Array:
     return order[is_detected[order]]
 
 
-def select_by_dispersion(X: CSR, target_sum: float) -> Array:
-    """Return CPARI's variable genes: those whose dispersion is high for their level."""
+def _score_dispersion(X: CSR, target_sum: float, min_cells: int) -> tuple[Array, Array, Array]:
+    """Return the varying genes, their log means, and their dispersions' z-scores by level."""
     detected, mean, variance = compute_gene_moments(
         scale_rows(X, safe_divide(target_sum, compute_row_totals(X)))
     )
-    genes = np.flatnonzero((detected >= 3) & (variance > 0))
+    genes = np.flatnonzero((detected >= min_cells) & (variance > 0))
     if len(genes) == 0:
-        return genes
+        return genes, np.empty(0), np.empty(0)
     log_mean, dispersion = np.log1p(mean[genes]), np.log(variance[genes] / mean[genes])
     bins = np.digitize(log_mean, np.linspace(log_mean.min(), log_mean.max(), 21)[1:-1])
     sizes = np.bincount(bins)
     deviation = dispersion - safe_divide(np.bincount(bins, dispersion), sizes)[bins]
-    z = safe_divide(
-        deviation, np.sqrt(safe_divide(np.bincount(bins, deviation**2), sizes - 1))[bins]
-    )
-    return genes[(z > 0.05) & (log_mean > 0.01) & (log_mean < 3.5)]
+    spread = np.sqrt(safe_divide(np.bincount(bins, deviation**2), sizes - 1))
+    return genes, log_mean, safe_divide(deviation, spread[bins])
+
+
+def select_by_dispersion(X: CSR, target_sum: float) -> Array:
+    """Return CPARI's variable genes: those whose dispersion is high for their level."""
+    genes, log_mean, z = _score_dispersion(X, target_sum, 3)
+    return np.asarray(genes[(z > 0.05) & (log_mean > 0.01) & (log_mean < 3.5)])
+
+
+def select_within_batches(X: CSR, batches: Array, n_genes: int) -> Array:
+    """Return the genes that are among the ``n_genes`` most dispersed in the most batches."""
+    votes, scores = np.zeros((2, X.shape[1]))
+    for batch in np.unique(batches):
+        genes, _, z = _score_dispersion(X[batches == batch], 1e4, 1)
+        votes[genes[np.argsort(-z, kind="stable")[:n_genes]]] += 1
+        scores[genes] += z
+    return np.sort(np.lexsort([-scores, -votes])[:n_genes])

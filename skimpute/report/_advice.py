@@ -7,14 +7,16 @@ import numpy as np
 import pandas as pd
 
 from skimpute.adapters import METHODS
-from skimpute.metrics import MAX_NULL_RATE, MAX_PAIR_LEAK
+from skimpute.metrics import MAX_NULL_RATE, MAX_PAIR_LEAK, TOO_FEW_PAIRS
 
 #: The least margin over every control that counts as a gain: 1% per molecule, or 2% of the error.
 _MIN_SCORE_MARGIN = {"molecule_gain": 10, "masking_gain": 0.02}
-#: The off-target level of raw counts is 1, and varies by about 0.1 between samples of cells.
-_MAX_OFF_TARGET_LEVEL = 1.25
 #: A smaller difference in ARI is within the variation of k-means.
 _MIN_ARI_DIFFERENCE = 0.03
+NO_STRUCTURE = (
+    "Do not impute: the cells show no structure beyond depth and noise, so no cell predicts "
+    "another."
+)
 
 
 class Advice(NamedTuple):
@@ -25,14 +27,13 @@ class Advice(NamedTuple):
     text: str
 
 
-def _list_failures(row: pd.Series) -> list[str]:
+def list_failures(row: pd.Series) -> list[str]:
+    """Return the negative controls that a row of measures fails, in words."""
     failures = []
     if row["null_genes"] > MAX_NULL_RATE:
         failures.append(
             f"makes {row['null_genes']:.0%} of pure-noise genes differ between cell types"
         )
-    if row["off_target"] > _MAX_OFF_TARGET_LEVEL:
-        failures.append(f"raises markers {row['off_target']:.1f}-fold in cell types that lack them")
     if row["pair_leak"] > MAX_PAIR_LEAK:
         failures.append(
             f"spreads {row['pair_leak']:.0%} of the markers into cell types that lack them"
@@ -49,12 +50,7 @@ def build_advice(table: pd.DataFrame, score: str, *, has_structure: bool) -> Adv
     helpful = methods.index[margins > np.maximum(methods[f"{score}_std"], _MIN_SCORE_MARGIN[score])]
     hidden = "held-out molecules" if score == "molecule_gain" else "hidden counts"
     if not has_structure:
-        return Advice(
-            methods.index[0],
-            False,
-            "Do not impute: the cells show no structure beyond depth and noise, so no cell "
-            "predicts another.",
-        )
+        return Advice(methods.index[0], False, NO_STRUCTURE)
     if helpful.empty:
         return Advice(
             methods.index[0],
@@ -62,7 +58,7 @@ def build_advice(table: pd.DataFrame, score: str, *, has_structure: bool) -> Adv
             f"Do not impute: no method predicts {hidden} clearly better than the control "
             f"'{control}'.",
         )
-    failures = {name: _list_failures(table.loc[name]) for name in helpful}
+    failures = {name: list_failures(table.loc[name]) for name in helpful}
     best = next((name for name in helpful if not failures[name]), None)
     conflicts = [
         f"{name} predicts {hidden} {'better' if best else 'well'}, but "
@@ -91,6 +87,8 @@ def build_advice(table: pd.DataFrame, score: str, *, has_structure: bool) -> Adv
                 f"clusters match your labels better with '{ari.idxmax()}' (ARI {ari.max():.2f} "
                 f"against {ari[best]:.2f})"
             )
+    if best is not None and np.isnan(table.loc[best, "pair_leak"]):
+        text += f" {TOO_FEW_PAIRS}."
     if conflicts:
         text += f" The measures disagree: {'; '.join(conflicts)}."
     return Advice(best or methods.index[0], best is not None, text)

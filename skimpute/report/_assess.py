@@ -1,5 +1,6 @@
 """Running the methods and the controls on a sample of cells."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,11 +11,12 @@ import pandas as pd
 import scipy.sparse as sp
 
 from skimpute._anndata import AnnDataSource
-from skimpute.adapters import METHODS
+from skimpute.adapters import DEFAULT_METHODS, METHODS
 from skimpute.batches import MISSING_LABEL
-from skimpute.components import JaccardPartitioner
 from skimpute.metrics import (
     append_null_genes,
+    compute_leak_rate,
+    find_control_groups,
     format_leaks,
     kmeans_ari,
     list_off_pairs,
@@ -52,10 +54,11 @@ class Assessment:
 
     counts: CSR
     genes: pd.Index
-    #: The user's labels, or else groups found in the observed counts.
+    #: The user's labels, or else the groups that `skimpute.impute` finds.
     groups: Array
     has_labels: bool
     batch: pd.DataFrame | None
+    batch_names: list[str]
     n_cells: int
     score: str
     table: pd.DataFrame
@@ -66,8 +69,9 @@ class Assessment:
 
     def format_table(self) -> pd.DataFrame:
         """Return the table as text, with plain headings."""
-        table, digits = self.table, 0 if self.score == "molecule_gain" else 3
+        table = self.table
         scores = zip(table[self.score], table[f"{self.score}_std"], strict=True)
+        digits = 0 if self.score == "molecule_gain" else 3
         columns: dict[str, Any] = {
             "Method": table["method"],
             self.score.replace("_", " ").capitalize(): [
@@ -99,6 +103,13 @@ def _read_labels(obs: pd.DataFrame, column: str) -> Array:
             f"2 to {_MAX_LABELS} cell types."
         )
     return np.array([MISSING_LABEL if pd.isna(label) else str(label) for label in obs[column]])
+
+
+def _find_groups(X: CSR, count_type: str, seed: int) -> Array:
+    """Return the groups of the default method, or those of k-means if it finds only one."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        groups = METHODS[DEFAULT_METHODS[count_type]](random_state=seed).fit(X).predict_groups(X)
+    return groups if groups.any() else find_control_groups(X)
 
 
 def _split_counts(X: CSR, score: str, rng: np.random.Generator) -> tuple[CSR, CSR]:
@@ -136,7 +147,7 @@ def _measure_leaks(
     pairs = list_off_pairs(counts, imputed, codes)
     pairs["label"] = pairs["label"].map(dict(zip(codes, groups, strict=True)))
     return {
-        "pair_leak": pairs["is_leak"].mean(),
+        "pair_leak": compute_leak_rate(pairs),
         "worst_pairs": format_leaks(pairs[pairs["gene"] < len(genes)], genes),
     }
 
@@ -155,7 +166,7 @@ def assess(source: AnnDataSource, labels: str | None, seed: int, n_jobs: int | N
     genes = source.get_gene_labels()[detected]
     batch = source.batch and source.batch.take(sample.indices).to_frame()
     groups = (
-        JaccardPartitioner(random_state=seed).fit(X).labels_
+        _find_groups(X, source.count_type, seed)
         if all_labels is None
         else all_labels[sample.indices]
     )
@@ -204,5 +215,16 @@ def assess(source: AnnDataSource, labels: str | None, seed: int, n_jobs: int | N
     n_cells = int(source.get_cell_mask().sum())
     advice = build_advice(table, score, has_structure=ratio > threshold)
     return Assessment(
-        X, genes, groups, labels is not None, batch, n_cells, score, table, leaks, advice, seed
+        X,
+        genes,
+        groups,
+        labels is not None,
+        batch,
+        source.batch_keys,
+        n_cells,
+        score,
+        table,
+        leaks,
+        advice,
+        seed,
     )

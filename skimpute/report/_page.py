@@ -6,6 +6,7 @@ import warnings
 from importlib.resources import files
 from typing import Any
 
+import anndata
 import jinja2
 import numpy as np
 
@@ -15,6 +16,7 @@ from skimpute.report._assess import Assessment
 from skimpute.utils import Estimator
 
 _MAX_MARKERS, _MAX_MARKERS_PER_GROUP = 48, 8
+_MAX_BATCH_PANELS = 2
 
 
 def _encode_figure(figure: Any) -> str:
@@ -28,6 +30,8 @@ def _encode_figure(figure: Any) -> str:
 
 def _draw_figures(assessment: Assessment, estimator: Estimator, genes: list[int]) -> dict[str, str]:
     from matplotlib.figure import Figure
+
+    from skimpute.plot import embed_cells
 
     counts, groups = assessment.counts, assessment.groups
     imputed = estimator.fit_transform(counts, batch=assessment.batch)
@@ -44,7 +48,10 @@ def _draw_figures(assessment: Assessment, estimator: Estimator, genes: list[int]
     versions = {"Observed": counts, f"After {assessment.advice.method}": imputed}
     axes = zip(figures["cells"].subplots(1, 2), figures["markers"].subplots(2, 1), strict=True)
     for (title, X), (scatter, dots) in zip(versions.items(), axes, strict=True):
-        skimpute.plot.embedding(X, groups, legend=X is imputed, ax=scatter).set_title(title)
+        cells = anndata.AnnData(
+            obsm={"X_umap": embed_cells(X, None, "umap")[1]}, shape=(len(groups), 0)
+        )
+        skimpute.plot.embedding(cells, groups, legend=X is imputed, ax=scatter).set_title(title)
         skimpute.plot.markers(
             X,
             groups,
@@ -53,6 +60,12 @@ def _draw_figures(assessment: Assessment, estimator: Estimator, genes: list[int]
             expected_counts=is_expected and X is imputed,
             ax=dots,
         ).set_title(title, loc="left")
+    if assessment.batch is not None:
+        names = assessment.batch_names[:_MAX_BATCH_PANELS]
+        figures["batches"] = Figure((5 * len(names), 4.2), layout="constrained")
+        for column, ax in enumerate(figures["batches"].subplots(1, len(names), squeeze=False)[0]):
+            skimpute.plot.embedding(cells, assessment.batch[column], ax=ax)
+            ax.set_title(names[column], parse_math=False)
     return {name: _encode_figure(figure) for name, figure in figures.items()}
 
 
