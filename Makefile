@@ -38,12 +38,14 @@ test-minimum:
 	.venv-minimum/bin/uv pip install --quiet --python .venv-minimum --constraint .venv-minimum/constraints.txt --editable ".[$(EXTRAS)]"
 	$(SINGLE_THREADED) .venv-minimum/bin/$(PYTEST)
 
-# Needs R with Seurat, hdf5r and testthat, and for one test SingleCellExperiment.
+# Needs SKIMPUTE_DATA, and R with Seurat, hdf5r and testthat; one test each needs harmony and
+# SingleCellExperiment.
 test-r: $(VENV)/installed-dev
 	$(BIN)/python -m tests.write_r_data build/r/data
 	mkdir -p build/r/library
 	$(R) CMD INSTALL --library=build/r/library r
-	R_LIBS=$(CURDIR)/build/r/library SKIMPUTE_R_DATA=$(CURDIR)/build/r/data SKIMPUTE_COMMAND=$(CURDIR)/$(BIN)/skimpute \
+	R_LIBS=$(CURDIR)/build/r/library SKIMPUTE_R_DATA=$(CURDIR)/build/r/data SKIMPUTE_R_MANUAL=$(CURDIR)/docs/r.md \
+		SKIMPUTE_COMMAND=$(CURDIR)/$(BIN)/skimpute \
 		$(R) --no-echo -e 'testthat::test_dir("r/tests/testthat", package = "skimpute", load_package = "installed")'
 
 coverage: $(VENV)/installed-dev

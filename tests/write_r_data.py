@@ -1,31 +1,27 @@
-"""Writes the counts and the expected values of the R package's tests to the given directory."""
+"""Writes real cells, and Python's results for them, for the tests of the R package."""
 
 import sys
 from pathlib import Path
 
 import anndata
-import numpy as np
 
 from skimpute import impute
-from skimpute.datasets import make_counts
-from skimpute.metrics import append_null_genes
+from skimpute.analysis import find_differential_genes
+from tests.helpers import get_reference_path
 
 
 def write_r_data(directory):
-    rng = np.random.default_rng(0)
-    is_treated, age = rng.random(400) < 0.5, rng.uniform(20, 80, 400).round(1)
-    X = make_counts(400, 600, 3, setting="umi", depth=700, random_state=0).counts
-    X = append_null_genes(
-        X, 10, min_mean=1, fold_change=(1 + 2 * is_treated) * age / 50, random_state=0
-    )
-    adata = anndata.AnnData(X, {"condition": np.where(is_treated, "drug", "none"), "age": age})
-    adata.obs_names = [f"cell{i}" for i in range(400)]
-    adata.var_names = [f"{'MT-' * (j < 20)}GENE{j}" for j in range(610)]
-    impute(adata, extra_layers=["log1p"])
+    adata = anndata.read_h5ad(get_reference_path("data", "kang_donors_6k.h5ad"))[::6]
+    adata = adata[:, (adata.X.getnnz(axis=0) >= 20) & ~adata.var_names.str.contains("_")].copy()
+    adata.obs = adata.obs[["donor", "condition", "label"]].rename(columns={"label": "cell_type"})
     directory.mkdir(parents=True, exist_ok=True)
+    adata.obs.to_csv(directory / "metadata.csv")
+    table = find_differential_genes(adata, "condition", "stim", "ctrl")
+    table.to_csv(directory / "genes.csv", index=False)
+    impute(adata, extra_layers=["log1p", "detected"])
     adata.to_df().to_csv(directory / "counts.csv")
     adata.to_df("imputed_log1p").to_csv(directory / "expected.csv")
-    adata.obs[["condition", "age"]].to_csv(directory / "metadata.csv")
+    adata.to_df("imputed_detected").astype(int).to_csv(directory / "calls.csv")
 
 
 if __name__ == "__main__":

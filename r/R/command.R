@@ -1,5 +1,6 @@
-# Returns the genes x cells log values, and the cells x components embedding if there is one.
-denoise_counts <- function(counts, metadata, command, arguments, verbose) {
+# Runs a subcommand on the result of get_input, and returns read_output of the file that it writes.
+run_on_input <- function(input, command, subcommand, output_name, arguments, read_output, verbose) {
+  command <- path.expand(command)
   if (!nzchar(Sys.which(command))) {
     stop(
       "The command '", command, "' was not found. Install the Python package skimpute, and give ",
@@ -9,16 +10,20 @@ denoise_counts <- function(counts, metadata, command, arguments, verbose) {
   directory <- tempfile("skimpute")
   dir.create(directory)
   on.exit(unlink(directory, recursive = TRUE))
-  write_input(counts, metadata, directory)
-  output <- file.path(directory, "result.h5ad")
+  write_input(input$counts, input$metadata, directory)
+  output <- file.path(directory, output_name)
   run_command(command, c(
-    "impute", file.path(directory, "matrix.mtx"), "--output", output, "--cells-in", "columns",
-    "--keep-droplets", "--key-added", "skimpute", "--extra-layers", "log1p", arguments
+    subcommand, file.path(directory, "matrix.mtx"), "--output", output, "--cells-in", "columns",
+    "--keep-droplets", arguments
   ), verbose)
-  result <- read_result(output, dim(counts))
-  dimnames(result$values) <- dimnames(counts)
-  if (!is.null(result$embedding)) rownames(result$embedding) <- colnames(counts)
-  result
+  read_output(output)
+}
+
+# Returns the genes x cells log values, and the denoiser's calls and cells x components embedding.
+denoise_counts <- function(input, command, arguments, verbose) {
+  arguments <- c("--key-added", "skimpute", "--extra-layers", "log1p,?detected", arguments)
+  read_output <- function(path) read_result(path, input$counts)
+  run_on_input(input, command, "impute", "result.h5ad", arguments, read_output, verbose)
 }
 
 write_input <- function(counts, metadata, directory) {
@@ -61,21 +66,30 @@ run_command <- function(command, arguments, verbose) {
 }
 
 # HDF5 stores rows first, so R sees each matrix transposed.
-read_result <- function(path, shape) {
+read_result <- function(path, counts) {
   file <- hdf5r::H5File$new(path, "r")
   on.exit(file$close_all())
   if (!file[["layers"]]$exists("skimpute_log1p")) {
     stop("--genes is not supported; the new assay has all genes.", call. = FALSE)
   }
-  layer <- file[["layers/skimpute_log1p"]]
-  values <- if (inherits(layer, "H5Group")) {
-    Matrix::sparseMatrix(
-      i = layer[["indices"]]$read(), p = layer[["indptr"]]$read(), x = layer[["data"]]$read(),
-      dims = shape, index1 = FALSE
-    )
-  } else {
-    layer$read(drop = FALSE)
+  read_layer <- function(name) {
+    if (!file[["layers"]]$exists(name)) return(NULL)
+    layer <- file[["layers"]][[name]]
+    values <- if (inherits(layer, "H5Group")) {
+      Matrix::sparseMatrix(
+        i = layer[["indices"]]$read(), p = layer[["indptr"]]$read(),
+        x = as.numeric(layer[["data"]]$read()), dims = dim(counts), index1 = FALSE
+      )
+    } else {
+      layer$read(drop = FALSE)
+    }
+    dimnames(values) <- dimnames(counts)
+    values
   }
-  has_embedding <- file[["obsm"]]$exists("X_skimpute")
-  list(values = values, embedding = if (has_embedding) t(file[["obsm/X_skimpute"]]$read(drop = FALSE)))
+  embedding <- NULL
+  if (file[["obsm"]]$exists("X_skimpute")) {
+    embedding <- t(file[["obsm/X_skimpute"]]$read(drop = FALSE))
+    rownames(embedding) <- colnames(counts)
+  }
+  list(values = read_layer("skimpute_log1p"), calls = read_layer("skimpute_detected"), embedding = embedding)
 }

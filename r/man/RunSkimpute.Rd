@@ -12,7 +12,7 @@ RunSkimpute(object, assay = NULL, name = "imputed", method = NULL, batch.key = "
 }
 \arguments{
   \item{object}{A Seurat object (version 4 or 5) or a SingleCellExperiment.}
-  \item{assay}{The assay with the raw counts. By default \code{"RNA"} or else the default assay of
+  \item{assay}{The assay with the raw counts. By default \code{"RNA"} or else the only uncorrected assay of
     a Seurat object, and \code{"counts"} of a SingleCellExperiment.}
   \item{name}{The name of the new assay. The reduction is \code{"X_"} and this name.}
   \item{method}{\code{"stacking"}, \code{"tsimpute"} or \code{"cpari"}; by default the counts decide.}
@@ -24,7 +24,8 @@ RunSkimpute(object, assay = NULL, name = "imputed", method = NULL, batch.key = "
 }
 \value{
 The object with a new assay of \code{log1p} values per 10,000 (in Seurat, its \code{data}), and for
-the denoiser a reduction with its embedding.
+the denoiser a reduction with its embedding and the assay \code{imputed.detected}, which is 1 where
+a cell expresses a gene.
 }
 \examples{
 \dontrun{

@@ -36,6 +36,7 @@ def find_differential_genes(
     replicate: str | None = "auto",
     covariates: str | Sequence[str] | None = "auto",
     min_cells: int = 10,
+    layer: str | None = None,
 ) -> pd.DataFrame:
     """Compare the cells whose ``obs[column]`` is ``test`` with those where it is ``reference``.
 
@@ -60,6 +61,8 @@ def find_differential_genes(
         do not share equally. One that cannot be told apart from ``column`` is an error.
     min_cells : int, default=10
         A sample with fewer cells in a group is left out there.
+    layer : str, optional
+        Where the raw counts are; by default where `skimpute.impute` finds them.
 
     Returns
     -------
@@ -81,7 +84,7 @@ def find_differential_genes(
     '0'
     """
     check_number("min_cells", min_cells, 1)
-    source, values = open_source(adata), [str(reference), str(test)]
+    source, values = open_source(adata, layer=layer), [str(reference), str(test)]
     codes, groups = encode_groups(source, groupby)
     arms = np.where(codes < 0, -1, _encode_arms(source.obs, column, test, reference))
     comparison = resolve_comparison(source, column, arms, groupby, replicate, covariates)

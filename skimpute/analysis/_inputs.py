@@ -29,13 +29,12 @@ def find_record(adata: anndata.AnnData, key: str = "imputed") -> Mapping[str, An
 
 
 def open_source(
-    adata: anndata.AnnData, key: str = "imputed", batch_key: Any = None
+    adata: anndata.AnnData, key: str = "imputed", batch_key: Any = None, layer: str | None = None
 ) -> AnnDataSource:
     """Return the raw counts, from where `impute` found them. Every row with counts is a cell."""
-    layer = find_record(adata, key).get("layer")
-    return AnnDataSource(
-        adata, layer if layer in list_matrices(adata) else None, batch_key, keep_droplets=True
-    )
+    recorded = find_record(adata, key).get("layer")
+    layer = layer or (recorded if recorded in list_matrices(adata) else None)
+    return AnnDataSource(adata, layer, batch_key, keep_droplets=True)
 
 
 def encode_groups(source: AnnDataSource, groupby: str | None) -> tuple[Array, pd.Index]:

@@ -115,7 +115,12 @@ def run_impute(
         else:
             imputer = imputer or build_estimator(source.select_method(), **options)
             plan = plan_fit(resolve_estimator(imputer, source), source)
-        layer_names = get_layer_names(plan, key_added, split_names(extra_layers))
+        names = [
+            name.removeprefix("?")
+            for name in split_names(extra_layers)
+            if not name.startswith("?") or name[1:] in plan.outputs.extra_layers
+        ]
+        layer_names = get_layer_names(plan, key_added, names)
         check_result_fields(
             source, plan, layer_names, "none" if output_format.annotate and not force else "all"
         )

@@ -23,10 +23,13 @@ class InputOptions(NamedTuple):
     genome: str | None
     cells_in: str | None
     keep_droplets: bool
+    assay: str | None
 
     def get_read_options(self, temporary_directory: Path | None = None) -> ReadOptions:
         """Return the options of the reader."""
-        return ReadOptions(self.genome, self.cells_in, self.keep_droplets, temporary_directory)
+        return ReadOptions(
+            self.genome, self.cells_in, self.keep_droplets, temporary_directory, self.assay
+        )
 
     def describe(self) -> str:
         """Return the paths, for messages."""

@@ -12,11 +12,13 @@ from skimpute.cli._console import format_error, open_console
 from skimpute.cli._options import (
     COMMON_OPTIONS,
     ESTIMATOR_OPTIONS,
+    FILE_OPTIONS,
     FORCE_OPTION,
     INPUT_OPTIONS,
     METHOD_OPTION,
     PATH,
     PROCESSES_OPTION,
+    QUIET_OPTION,
     TRACEBACK_OPTION,
     apply_options,
 )
@@ -57,7 +59,8 @@ def commands() -> None:
     "--extra-layers",
     multiple=True,
     metavar="LIST",
-    help="Also write these layers: log1p, and for stacking std, sample and detected.",
+    help="Also write these layers: log1p, and for stacking std, sample and detected. "
+    "A name after ? is written only if the method has it.",
 )
 @click.option("--scheduler", metavar="ADDRESS", help="Run on a Dask cluster, from .zarr to .zarr.")
 @apply_options(*ESTIMATOR_OPTIONS, *INPUT_OPTIONS, FORCE_OPTION, *COMMON_OPTIONS)
@@ -140,6 +143,33 @@ def compare(quiet: bool, **options: Any) -> None:
         from skimpute.cli._compare import run_compare
 
         run_compare(log_progress, **options)
+
+
+@commands.command()
+@click.option("--output", "-o", required=True, type=PATH, help="The table, .csv or .tsv.")
+@click.option("--column", required=True, metavar="COLUMN", help="The column of obs to compare.")
+@click.option("--test", required=True, metavar="VALUE", help="The value of the tested cells.")
+@click.option("--reference", required=True, metavar="VALUE", help="The value of the other cells.")
+@click.option("--groupby", metavar="COLUMN", help="Test each of these groups on its own.")
+@click.option(
+    "--replicate", default="auto", metavar="COLUMN", help="The donors, or none. Default: auto."
+)
+@click.option(
+    "--covariates", multiple=True, metavar="COLUMNS", help="Adjust for A,B, or none. Default: auto."
+)
+@click.option("--min-cells", default=10, metavar="N", help="Per sample and group. Default: 10.")
+@apply_options(*FILE_OPTIONS, FORCE_OPTION, QUIET_OPTION, TRACEBACK_OPTION)
+def differential(quiet: bool, **options: Any) -> None:
+    """Find the genes that differ between two conditions, from the raw counts of replicates.
+
+    \b
+    Example:
+      skimpute differential study.h5ad -o genes.csv --column condition --test stim --reference ctrl
+    """
+    with open_console(quiet) as log_progress:
+        from skimpute.cli._differential import run_differential
+
+        run_differential(log_progress, **options)
 
 
 @commands.command()

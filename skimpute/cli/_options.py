@@ -10,6 +10,7 @@ PATH = click.Path(path_type=Path, readable=False)
 TRACEBACK_OPTION = click.option(
     "--traceback", is_flag=True, expose_value=False, help="Print the traceback of an error."
 )
+QUIET_OPTION = click.option("--quiet", "-q", is_flag=True, help="Hide progress.")
 FORCE_OPTION = click.option("--force", is_flag=True, help="Replace an existing output.")
 METHOD_OPTION = click.option(
     "--method",
@@ -27,7 +28,7 @@ COMMON_OPTIONS = (
         metavar="N",
         help="Fixes the result. Default: 0.",
     ),
-    click.option("--quiet", "-q", is_flag=True, help="Show only results, warnings and errors."),
+    QUIET_OPTION,
     TRACEBACK_OPTION,
 )
 ESTIMATOR_OPTIONS = (
@@ -58,9 +59,18 @@ ESTIMATOR_OPTIONS = (
         "--jobs", "-j", type=int, metavar="N", help="Threads. Default: all cores, up to 8."
     ),
 )
-INPUT_OPTIONS = (
+FILE_OPTIONS = (
     click.argument("sources", metavar="INPUT...", type=PATH, nargs=-1, required=True),
     click.option("--layer", metavar="NAME", help="The layer that holds counts; 'raw' means .raw."),
+    click.option("--assay", metavar="NAME", help="The assay of an R object that holds counts."),
+    click.option("--genome", metavar="NAME", help="Which genome of a Cell Ranger output to read."),
+    click.option(
+        "--cells-in", type=click.Choice(["rows", "columns"]), help="Where a table has its cells."
+    ),
+    click.option("--keep-droplets", is_flag=True, help="Treat empty droplets as cells."),
+)
+INPUT_OPTIONS = (
+    *FILE_OPTIONS,
     click.option(
         "--batch-key",
         multiple=True,
@@ -73,11 +83,6 @@ INPUT_OPTIONS = (
         default="auto",
         help="What the values are; TPM counts as reads. Default: auto.",
     ),
-    click.option("--genome", metavar="NAME", help="Which genome of a Cell Ranger output to read."),
-    click.option(
-        "--cells-in", type=click.Choice(["rows", "columns"]), help="Where a table has its cells."
-    ),
-    click.option("--keep-droplets", is_flag=True, help="Treat empty droplets as cells."),
 )
 
 

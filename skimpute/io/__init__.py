@@ -15,6 +15,7 @@ from skimpute.io._samples import open_samples
 from skimpute.io._store import configure_writes, create_element, open_store, require_mapping
 from skimpute.io._store_checks import get_disk_size
 from skimpute.io._store_copy import copy_store
+from skimpute.io._text import escape_formula
 from skimpute.io.formats._anndata_store import (
     build_gene_frame,
     check_annotations_writable,

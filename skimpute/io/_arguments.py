@@ -18,6 +18,7 @@ class ReadOptions(NamedTuple):
     keep_droplets: bool = False
     #: Where chunked input is spilled; ``None`` holds it in memory.
     temporary_directory: Path | None = None
+    assay: str | None = None
 
 
 class ResultStream(NamedTuple):

@@ -13,9 +13,9 @@ from skimpute.io._result_fields import list_all_result_fields
 from skimpute.preprocessing import CountRecovery, is_integer_valued
 from skimpute.utils import CSR, ChunkedMatrix, Converter, NotCountsError
 
-_COUNT_NAME = re.compile("count|umi|raw", re.IGNORECASE)
+COUNT_NAME = re.compile("count|umi|raw", re.IGNORECASE)
 #: Layers of RNA velocity hold only part of each cell's counts, and SCTransform's are estimates.
-_OTHER_NAME = re.compile("spliced|ambiguous|mature|nascent|sct", re.IGNORECASE)
+OTHER_NAME = re.compile("spliced|ambiguous|mature|nascent|sct", re.IGNORECASE)
 _Inspections = dict[str | None, LayerInspection]
 
 
@@ -84,7 +84,7 @@ def _is_corrected(counts: CSR, original: CSR) -> bool:
     )
 
 
-def _rank_layers(inspections: _Inspections) -> list[str | None]:
+def rank_layers(inspections: _Inspections) -> list[str | None]:
     """Return the matrices with the best evidence of being the counts; several are ambiguous.
 
     Stored integers under a name of counts come first, then ``X``, and then what else has such a
@@ -98,7 +98,7 @@ def _rank_layers(inspections: _Inspections) -> list[str | None]:
         is_stored = not recovery and is_integer_valued(counts.data)
         if name is None:
             return 2, True, True
-        if _COUNT_NAME.search(name) and not _OTHER_NAME.search(name):
+        if COUNT_NAME.search(name) and not OTHER_NAME.search(name):
             is_superseded = main and not main.recovery and _is_corrected(main.counts, counts)
             return (
                 3 if is_stored and not is_superseded else 1,
@@ -126,7 +126,7 @@ def open_counts(adata: anndata.AnnData, layer: str | None) -> CountLayer:
     inspections: _Inspections = (
         _inspect_layers(adata) if layer is None else {layer: inspect_layer(adata, layer)}
     )
-    best: list[str | None] = _rank_layers(inspections) if layer is None else [layer]
+    best: list[str | None] = rank_layers(inspections) if layer is None else [layer]
     if not best and None in inspections and not inspections[None].error:
         # An empty X is reported as such later.
         best = [None]

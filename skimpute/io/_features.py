@@ -17,7 +17,7 @@ _GENE_TYPES = ("gene expression", "gene_expression", "geneexpression", "gex", "r
 _MAX_FEATURE_TYPES = 30
 _MISSING_TYPES = ("", "nan", "none", "na", "<na>", "n/a")
 #: What a declaration of types can hold besides genes. A column of biotypes holds other words.
-_OTHER_TYPE = re.compile(
+OTHER_TYPE = re.compile(
     r".*(antibod|antigen|capture|crispr|guide|hashtag|peak|control|codeword|spike|custom).*|adt|hto|atac|prot(ein)?s?"
 )
 #: Rules out the gene symbols of worms (adt-1, pct-1), and of fungi and bacteria (areA).
@@ -51,8 +51,8 @@ _TYPE_PATTERNS = {
         re.IGNORECASE,
     ),
     "Negative Control": re.compile(
-        r"(NegPrb|NegControl|SystemControl|FalseCode|Negative\d|BLANK[-_]|Intergenic_Region).*"
-        r"|[a-z]+[-_ ]?Codeword[-_ ]?\d+",
+        r"(NegPrb|NegControl|SystemControl|FalseCode|Negative\d|BLANK[-_]|antisense[-_]|Intergenic_Region)"
+        r".*|[a-z]+[-_ ]?Codeword[-_ ]?\d+",
         re.IGNORECASE,
     ),
     # Single letters are gene symbols in flies, and so are metadata only as columns of a table.
@@ -75,7 +75,7 @@ def _find_declared_types(var: pd.DataFrame) -> Iterator[tuple[Array, Array]]:
         if (
             name == "feature_types"
             or present & set(_GENE_TYPES[:4])
-            or (present and all(map(_OTHER_TYPE.fullmatch, others)))
+            or (present and all(map(OTHER_TYPE.fullmatch, others)))
         ):
             types = [
                 GENE_EXPRESSION if word in _GENE_TYPES else value.strip()

@@ -30,6 +30,7 @@ def read(
     cells_in: Literal["rows", "columns"] | None = None,
     gex_only: bool = True,
     keep_droplets: bool = False,
+    assay: str | None = None,
 ) -> anndata.AnnData:
     """Read a file of counts into memory, as cells x genes.
 
@@ -39,8 +40,8 @@ def read(
     Parameters
     ----------
     path : path, or list of paths
-        ``.h5ad``, ``.zarr``, ``.h5mu``, ``.loom`` or ``.rds``; Cell Ranger's ``.h5``; an ``.mtx``
-        or the output directory of a pipeline; or a ``.csv``, ``.tsv``, ``.txt`` or ``.xlsx`` table.
+        ``.h5ad``, ``.zarr``, ``.h5mu``, ``.loom``, ``.rds`` or ``.rda``; Cell Ranger's ``.h5``; an
+        ``.mtx`` or a pipeline's directory; or a ``.csv``, ``.tsv``, ``.txt`` or ``.xlsx`` table.
         Text files may be gzipped. A list gives one AnnData with each sample's counts and ``obs``,
         the genes of any sample, and the names of the paths in ``obs["sample"]``.
     genome : str, optional
@@ -53,6 +54,9 @@ def read(
         the name of their type. ``.h5ad`` and ``.zarr`` are returned as stored.
     keep_droplets : bool, default=False
         Keep the empty droplets of an unfiltered Cell Ranger output.
+    assay : str, optional
+        Of an R file: the assay, Seurat's ``"assay/layer"``, or the member of a list. By default
+        the raw counts are found as among an AnnData's layers, and the choice is logged.
 
     Returns
     -------
@@ -68,7 +72,7 @@ def read(
     >>> adata.shape, list(adata.var_names)
     ((3, 2), ['ACTB', 'NA'])
     """
-    options = ReadOptions(genome, cells_in, keep_droplets)
+    options = ReadOptions(genome, cells_in, keep_droplets, assay=assay)
     if not isinstance(path, str | os.PathLike):
         with (
             join_samples([Path(item).expanduser() for item in path], options) as (

@@ -24,7 +24,7 @@ from skimpute.io.formats._h5mu import convert_h5mu
 from skimpute.io.formats._loom import convert_loom
 from skimpute.io.formats._matrix_directory import read_matrix_directory
 from skimpute.io.formats._matrix_market import read_mtx
-from skimpute.io.formats._r_object import read_rds, reject_r_object
+from skimpute.io.formats._r_object import read_r_file, reject_h5seurat
 from skimpute.io.formats._table import read_table
 from skimpute.io.formats._table_writer import write_table
 from skimpute.io.formats._tenx_writer import write_10x_mtx
@@ -80,8 +80,8 @@ FORMATS = {
     ),
     "text": FileFormat((".txt", ".tab"), read_table, allows_gzip=True),
     "workbook": FileFormat((".xlsx", ".xlsm"), read_workbook),
-    "rds": FileFormat((".rds",), read_rds, allows_gzip=True),
-    "r_object": FileFormat((".rda", ".rdata", ".h5seurat"), reject_r_object, allows_gzip=True),
+    "r": FileFormat((".rds", ".rda", ".rdata", ".robj"), read_r_file, allows_gzip=True),
+    "h5seurat": FileFormat((".h5seurat",), reject_h5seurat),
 }
 
 
@@ -99,6 +99,8 @@ def detect_input_format(path: Path, options: ReadOptions) -> FileFormat:
         raise ValueError(
             f"genome={options.genome!r} cannot be selected: the format of {path} has no genomes."
         )
+    if options.assay is not None and file_format is not FORMATS["r"]:
+        raise ValueError(f"assay={options.assay!r} cannot be selected: {path} is no R object.")
     return file_format
 
 
@@ -114,7 +116,7 @@ def _detect_readable_format(path: Path) -> FileFormat:
         suffixes = ", ".join(
             suffix
             for name, entry in FORMATS.items()
-            if name != "r_object"
+            if name != "h5seurat"
             for suffix in entry.suffixes
         )
         raise ValueError(

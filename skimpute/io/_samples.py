@@ -115,10 +115,10 @@ def join_samples(
             except ValueError as error:
                 raise ValueError(f"{path}: {error}") from error
         var, indices = _align_genes([sample.var for sample in samples], names)
-        frames = [
-            sample.obs.rename(columns={SAMPLE_COLUMN: f"original_{SAMPLE_COLUMN}"})
-            for sample in samples
-        ]
+        renamed = SAMPLE_COLUMN
+        while any(renamed in sample.obs for sample in samples):
+            renamed = f"original_{renamed}"
+        frames = [sample.obs.rename(columns={SAMPLE_COLUMN: renamed}) for sample in samples]
         obs, labels = _concatenate_frames(frames), np.repeat(names, list(map(len, frames)))
         obs[SAMPLE_COLUMN] = pd.Categorical(labels, names)
         if not obs.index.is_unique:

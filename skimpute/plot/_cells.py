@@ -11,7 +11,13 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.lines import Line2D
 
 from skimpute.plot._axes import BLUE, GREY, prepare_axes
-from skimpute.plot._inputs import encode_labels, get_counts, is_denoised, resolve_genes
+from skimpute.plot._inputs import (
+    check_stored_genes,
+    encode_labels,
+    get_counts,
+    is_denoised,
+    resolve_genes,
+)
 from skimpute.preprocessing import compute_log_pca, log_normalize
 from skimpute.utils import (
     CSR,
@@ -125,6 +131,7 @@ def genes_on_embedding(
     (2, 3)
     """
     indices, names = resolve_genes(adata, genes)
+    check_stored_genes(adata, key, indices)
     matrices = get_counts(adata), get_counts(adata, key)
     rows, points, _ = embed_cells(adata, None, method)
     logs = np.array([to_dense(log_normalize(X[rows], 1e4)[:, indices]) for X in matrices])
@@ -249,8 +256,9 @@ def markers(
         X, select_top_markers(X, labels) if genes is None else genes, gene_names
     )
     (codes, groups), counts = encode_labels(X, labels), get_counts(X, layer)
+    check_stored_genes(X, layer, gene_indices)
     logs = log_normalize(counts, 1e4)[:, gene_indices]
-    if f"{layer}_detected" in getattr(X, "layers", ()):
+    if layer and f"{layer}_detected" in {*X.layers, *X.obsm}:
         detection = get_counts(X, f"{layer}_detected")[:, gene_indices]
     else:
         detection = _compute_detection(

@@ -1,20 +1,25 @@
 """The matrix, labels and genes of a figure, from arrays or from an AnnData."""
 
+import json
 from typing import Any
 
 import anndata
 import numpy as np
 import pandas as pd
 
+from skimpute.io import get_column_names, is_result_record, list_matrices, open_counts
 from skimpute.plot._axes import escape_labels
-from skimpute.preprocessing import find_count_recovery
 from skimpute.utils import (
     CSR,
     Array,
     check_counts,
+    compute_row_totals,
+    encode_sparse_one_hot,
     get_column,
     resolve_gene_indices,
+    scale_rows,
     select_gene_naming,
+    to_csr,
 )
 
 
@@ -24,22 +29,37 @@ def get_counts(X: Any, layer: str | None = None) -> CSR:
         if layer is not None:
             raise ValueError(f"layer={layer!r} needs an AnnData, not {type(X).__name__}.")
         return check_counts(X)
-    if layer is not None:
-        if layer not in X.layers:
-            raise ValueError(f"layer={layer!r} not found; available layers: {list(X.layers)}.")
-        return check_counts(X.layers[layer])
-    # `impute` records where it found the counts.
-    recorded = X.uns.get("imputed", {}).get("layer")
-    for name in (recorded, "counts"):
-        if name in X.layers:
-            return _recover_counts(X.layers[name])
-    return _recover_counts(X.raw[:, X.var_names].X if recorded == "raw" else X.X[:])
+    if layer is None:
+        records = filter(is_result_record, (X.uns.get("imputed"), *X.uns.values()))
+        recorded = next(records, {}).get("layer")
+        matrix = open_counts(X, recorded if recorded in list_matrices(X) else None).matrix
+        return check_counts(matrix.read(slice(0, X.n_obs)))
+    if layer not in X.layers and isinstance(frame := X.obsm.get(layer), pd.DataFrame):
+        return _expand_frame(X, frame, json.loads(X.uns.get(layer, {}).get("params", "{}")))
+    if layer not in X.layers:
+        raise ValueError(f"layer={layer!r} not found; available layers: {list(X.layers)}.")
+    return check_counts(X.layers[layer])
 
 
-def _recover_counts(values: Any) -> CSR:
-    counts = check_counts(values)
-    recovery = find_count_recovery(counts)
-    return counts if recovery is None else recovery(counts, range(counts.shape[0]))
+def _expand_frame(adata: anndata.AnnData, frame: pd.DataFrame, params: dict[str, Any]) -> CSR:
+    """Return the raw counts, with the genes of a result in ``obsm`` replaced by its values."""
+    counts, columns = (
+        get_counts(adata),
+        get_column_names(adata, np.arange(adata.n_vars)).get_indexer(frame.columns),
+    )
+    values = frame.to_numpy(np.float32)
+    if target_sum := params.get("target_sum"):
+        values = scale_rows(values, compute_row_totals(counts) / target_sum)
+    placement = encode_sparse_one_hot(columns, adata.n_vars)
+    others = counts.multiply(~np.isin(np.arange(adata.n_vars), columns))
+    return check_counts(others + to_csr(values) @ placement)
+
+
+def check_stored_genes(X: Any, layer: str | None, indices: Array) -> None:
+    """Raise if a result in ``obsm`` lacks any of the genes ``indices``."""
+    is_subset = layer is not None and layer not in X.layers and layer in X.obsm
+    if is_subset and (missing := set(get_column_names(X, indices)) - set(X.obsm[layer])):
+        raise ValueError(f"The result {layer!r} has other genes, and lacks {sorted(missing)}.")
 
 
 def is_denoised(X: Any, layer: str | None) -> bool:

@@ -14,7 +14,6 @@ from skimpute.preprocessing._count_type import (
 )
 from skimpute.utils import (
     CSR,
-    MAX_VALUE,
     Array,
     NotCountsError,
     check_values,
@@ -36,7 +35,8 @@ _MAX_SMALLEST_COUNT = 12
 _MAX_INFORMATIVE_WIDTH = 0.2
 #: exp(50) is far beyond any count.
 _MAX_EXPONENT = 50
-
+#: More reads than any cell has. A wrong exponential gives such totals.
+_MAX_TOTAL = 1e9
 
 #: An integer row of this many values, from 1 to at least this maximum, is raw counts. As base-2
 #: logarithms or square roots, it would have counts of 1 and 7 or 9, but none of 2.
@@ -77,7 +77,7 @@ class Inversion(NamedTuple):
             X.indptr.astype(np.int64),
             self.is_scaled,
         )
-        is_recovered &= reduce_rows(np.maximum, X, counts) <= MAX_VALUE
+        is_recovered &= reduce_rows(np.add, X, counts) <= _MAX_TOTAL
         # Values beyond any logarithm were clipped, and would all pass for counts of 1.
         is_recovered &= reduce_rows(np.maximum, X, values) < maximum
         return replace_data(
@@ -231,12 +231,15 @@ def find_count_recovery(X: CSR) -> CountRecovery | None:
     is_mixed = bool(_find_raw_rows(X).any())
     remaining = X[~find_integer_rows(X)] if is_mixed else X
     inversions = [inversion] if remaining.nnz and (inversion := _find_inversion(remaining)) else []
-    # Scaled counts also pass for the square roots of scaled counts.
-    if not inversions or inversions[0].transform == "square root":
+    if not inversions:
         inversions = sorted(
-            {*inversions, *_iter_row_inversions(remaining)},
-            key=lambda i: (i.transform != SCALING, i),
+            set(_iter_row_inversions(remaining)),
+            key=lambda i: (i.transform != SCALING, -i.recover(remaining)[1].sum(), i),
         )
+    elif inversions[0].transform == "square root":
+        # Scaled counts also pass for the square roots of scaled counts.
+        scalings = {i for i in _iter_row_inversions(remaining) if i.transform == SCALING}
+        inversions = [*sorted(scalings), *inversions]
     if not inversions:
         return None
     recovery = CountRecovery(tuple(inversions), is_mixed)

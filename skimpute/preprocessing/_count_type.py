@@ -88,8 +88,10 @@ def is_smoothed(X: CSR) -> bool:
 
     Counts, corrected or not, keep their zeros. A denoiser's expected counts do not.
     """
-    n_entries = np.count_nonzero(np.diff(X.indptr)) * np.count_nonzero(X.getnnz(axis=0))
-    return bool(np.count_nonzero(X.data < 0.5) > _MAX_SMALL_ENTRIES * n_entries)
+    n_small = compute_row_totals(replace_data(X, to_dense(X.data < 0.5)))[np.diff(X.indptr) > 0]
+    fractions = n_small / (_MAX_SMALL_ENTRIES * np.count_nonzero(X.getnnz(axis=0)))
+    # Only one batch may be denoised.
+    return bool(X.nnz and (fractions.mean() > 1 or np.quantile(fractions, 0.9) > 1.5))
 
 
 def compute_low_count_ratio(X: CSR) -> float:

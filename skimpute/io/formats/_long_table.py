@@ -1,5 +1,6 @@
 """Long tables, which have one line per cell and gene."""
 
+import re
 from pathlib import Path
 
 import anndata
@@ -9,6 +10,8 @@ import scipy.sparse as sp
 
 from skimpute.io.formats._orientation import CELLS, GENES, classify_column
 from skimpute.utils import Array, to_canonical_csr
+
+TOTAL = re.compile(r"(grand )?(totals?|sum)\W*", re.IGNORECASE)
 
 
 def find_long_columns(text: pd.DataFrame) -> tuple[int, int] | None:
@@ -32,6 +35,8 @@ def pivot_long_table(
         (codes, np.asarray(names, object))
         for codes, names in (text.iloc[:, j].factorize() for j in (cell_column, gene_column))
     )
+    if total := next(filter(TOTAL.fullmatch, text.iloc[-1]), None):
+        raise ValueError(f"{path}: the last row, {total!r}, is a total. Remove it.")
     # The conversion sums repeated entries, and keeps zeros.
     X = sp.csr_matrix((values, (rows, columns)), shape=(len(cells), len(genes)))
     if X.nnz < len(values):

@@ -1,12 +1,9 @@
-"""R's serialised objects: a matrix, a Seurat object or a SingleCellExperiment in an ``.rds``."""
+"""The counts of R's objects: matrices, Seurat objects and SingleCellExperiments."""
 
-import json
 import logging
-import lzma
-import warnings
-from functools import cached_property
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import anndata
 import numpy as np
@@ -14,211 +11,294 @@ import pandas as pd
 import scipy.sparse as sp
 
 from skimpute.io._arguments import ReadOptions
-from skimpute.utils import CSR, Array, check_sparse_structure, import_extra, to_narrowest_csr
+from skimpute.io._count_layer import COUNT_NAME, OTHER_NAME, rank_layers
+from skimpute.io._features import OTHER_TYPE
+from skimpute.io._inspection import inspect_layer
+from skimpute.io.formats._r_node import EXPORTED_COUNTS, RNode, format_export_command, parse_r_file
+from skimpute.preprocessing import CountRecovery
+from skimpute.utils import CSR, Array, NotCountsError
 
-#: The bit with which R marks a string as Latin-1.
-_LATIN1_FLAG = 4
+#: Beside the genes, an assay or layer with less than this fraction of them is another modality.
+_MIN_GENE_FRACTION = 0.5
 
 
-def reject_r_object(path: Path, options: ReadOptions) -> anndata.AnnData:
+class _Layer(NamedTuple):
+    """A matrix, and the indices of its cells and genes in its assay."""
+
+    node: RNode
+    rows: Array
+    columns: Array
+
+
+class _Assay(NamedTuple):
+    """Layers of some cells and genes."""
+
+    obs: pd.DataFrame
+    var: pd.DataFrame
+    layers: dict[str, _Layer]
+
+
+def reject_h5seurat(path: Path, options: ReadOptions) -> anndata.AnnData:
     """Raise an error with the R command that saves the object in ``path`` as ``.rds``."""
-    loader = (
-        "SeuratDisk::LoadH5Seurat({})" if path.suffix.lower() == ".h5seurat" else "get(load({}))"
-    )
-    # A JSON string is also a valid R string literal.
-    load = loader.format(json.dumps(str(path), ensure_ascii=False))
     raise ValueError(
-        f'{path} is not an .rds file. Save it as one in R: saveRDS({load}, "counts.rds").'
+        f"{path} must be saved as .rds first, in R: {format_export_command(path, 'x')}"
     )
 
 
-class _RNode:
-    """A parsed R object, of which only the parts that are needed get converted.
-
-    A Seurat object also holds functions and environments, which have no equivalent in Python.
-    """
-
-    def __init__(self, parsed: Any) -> None:
-        self.parsed = parsed.referenced_object or parsed
-
-    @cached_property
-    def slots(self) -> dict[str, "_RNode"]:
-        """The attributes, which include an S4 object's slots, without those that are NULL."""
-        slots, pair = {}, self.parsed.attributes
-        while pair is not None and pair.info.type.name == "LIST":
-            if (node := _RNode(pair.value[0])).parsed.info.type.name not in ("NILVALUE", "SYM"):
-                slots[_RNode(pair.tag).parsed.value.value.decode()] = node
-            pair = pair.value[1]
-        return slots
-
-    def get_members(self) -> dict[str, "_RNode"]:
-        """Return the members of a list by name."""
-        names = (
-            self.slots["names"].get_vector()
-            if "names" in self.slots
-            else map(str, range(len(self.parsed.value)))
-        )
-        return dict(zip(names, map(_RNode, self.parsed.value), strict=True))
-
-    def get_vector(self) -> Any:
-        """Return an atomic vector or a factor, without its names and dimensions."""
-        if self.parsed.info.type.name == "STR":
-            return np.array(
-                [
-                    None
-                    if item.value is None
-                    else item.value.decode("latin-1" if item.info.gp & _LATIN1_FLAG else "utf-8")
-                    for item in self.parsed.value
-                ],
-                object,
-            )
-        values = self.parsed.value
-        if "levels" in self.slots:
-            return pd.Categorical.from_codes(
-                np.ma.filled(values, 0) - 1, self.slots["levels"].get_vector()
-            )
-        return (
-            np.ma.filled(values.astype(float), np.nan)
-            if np.ma.is_masked(values)
-            else np.asarray(values)
-        )
-
-    def get_names(self, axis: int) -> Any:
-        """Return a matrix's names along ``axis``, if it has any."""
-        names = self.slots.get("Dimnames", self.slots.get("dimnames"))
-        node = names and _RNode(names.parsed.value[axis])
-        return node.get_vector() if node and node.parsed.info.type.name == "STR" else None
-
-    def get_counts(self) -> CSR:
-        """Return a genes x cells matrix as cells x genes."""
-        if {"i", "p", "x", "Dim"} <= set(self.slots):
-            values, indices, indptr, shape = (
-                self.slots[name].get_vector() for name in ("x", "i", "p", "Dim")
-            )
-            check_sparse_structure(
-                matrix := sp.csr_matrix((values, indices, indptr), tuple(shape[::-1]))
-            )
-            return to_narrowest_csr(matrix)
-        if "dim" in self.slots and self.parsed.info.type.name in ("INT", "REAL"):
-            return to_narrowest_csr(self.get_vector().reshape(self.slots["dim"].get_vector()[::-1]))
-        name = self.slots["class"].get_vector()[0] if "class" in self.slots else "another object"
-        raise ValueError(
-            f"The .rds file holds {name} where counts were expected. Save a dgCMatrix, or a Seurat "
-            "object or SingleCellExperiment whose counts are one."
-        )
+def _build_frame(names: Array | None, size: int, *tables: RNode | None) -> pd.DataFrame:
+    index = pd.RangeIndex(size).astype(str) if names is None else pd.Index(names).fillna("NA")
+    columns = [table.get_columns(size) for table in tables if table]
+    return pd.DataFrame({key: item for table in columns for key, item in table.items()}, index)
 
 
-def _build_obs(columns: _RNode, names: Array | None, n_cells: int) -> pd.DataFrame:
-    vectors = {
-        name: node.get_vector()
-        for name, node in columns.get_members().items()
-        if node.parsed.info.type.name in ("STR", "INT", "REAL", "LGL")
-    }
-    obs = pd.DataFrame(
-        {name: values for name, values in vectors.items() if len(values) == n_cells},
-        _build_index(names, n_cells),
-    )
-    return obs.astype({name: "category" for name in obs if obs[name].dtype.kind == "O"})
-
-
-def _build_index(names: Array | None, size: int) -> pd.Index:
-    return pd.RangeIndex(size).astype(str) if names is None else pd.Index(names).astype(str)
-
-
-def _read_matrix(node: _RNode) -> anndata.AnnData:
-    X = node.get_counts()
-    obs, var = (
-        pd.DataFrame(index=_build_index(node.get_names(1 - axis), X.shape[axis])) for axis in (0, 1)
-    )
-    return anndata.AnnData(X, obs, var)
-
-
-def _read_seurat(path: Path, root: _RNode) -> anndata.AnnData:
-    assays = root.slots["assays"].get_members()
-    # The active assay of a processed object is often SCT or integrated, which hold no raw counts.
-    name = next(
-        name
-        for name in ("RNA", "Spatial", "originalexp", *root.slots["active.assay"].get_vector())
-        if name in assays
-    )
-    logging.getLogger("skimpute").warning(
-        f"{path.name}: reading the assay {name!r} of {list(assays)}."
-    )
-    slots = assays[name].slots
-    if "layers" in slots:
-        adata = _join_layers(slots)
-    else:
-        adata = _read_matrix(
-            slots["counts"] if slots["counts"].get_names(1) is not None else slots["data"]
-        )
-    cells = (metadata := root.slots["meta.data"]).slots["row.names"].get_vector()
-    adata.obs = _build_obs(metadata, cells, len(cells)).loc[adata.obs_names]
-    return adata
-
-
-def _join_layers(slots: dict[str, _RNode]) -> anndata.AnnData:
-    """Return the counts of a Seurat 5 assay, which may be split into one layer per sample."""
-    layers, (cells, genes) = (
-        slots["layers"].get_members(),
-        (slots[name].get_names(0) for name in ("cells", "features")),
-    )
-    X = sp.csr_matrix((len(cells), len(genes)), dtype=np.float32)
-    names = [name for name in layers if name.partition(".")[0] == "counts"] or [
-        name for name in layers if name.partition(".")[0] == "data"
-    ]
+def _get_slot(node: RNode, *names: str) -> Any:
     for name in names:
-        # Each map is a logical matrix of which cells or features a layer has.
-        rows, columns = (
-            np.flatnonzero(
-                slots[axis]
-                .get_vector()
-                .reshape(-1, size)[list(slots[axis].get_names(1)).index(name)]
+        if name not in node.slots:
+            return None
+        node = node.slots[name]
+    return node
+
+
+def _read_seurat_assay(assay: RNode, obs: pd.DataFrame) -> _Assay:
+    if "layers" in assay.slots:
+        # Each map is a logical matrix of which cells or features each layer has.
+        cells, genes = (
+            pd.DataFrame(
+                node.get_vector().reshape(-1, len(node.get_names(0))).T,
+                node.get_names(0),
+                node.get_names(1),
             )
-            for axis, size in zip(("cells", "features"), X.shape, strict=True)
+            for node in (_get_slot(assay, "cells"), _get_slot(assay, "features"))
         )
-        entries = layers[name].get_counts().tocoo()
-        X = X + sp.csr_matrix((entries.data, (rows[entries.row], columns[entries.col])), X.shape)
-    return anndata.AnnData(X, pd.DataFrame(index=cells), pd.DataFrame(index=genes))
-
-
-def _read_experiment(root: _RNode) -> anndata.AnnData:
-    assays = root.slots["assays"].slots["data"].slots["listData"].get_members()
-    adata = _read_matrix(assays.get("counts", next(iter(assays.values()))))
-    columns = root.slots["colData"].slots
-    adata.obs = _build_obs(
-        columns["listData"],
-        columns["rownames"].get_vector() if "rownames" in columns else None,
-        adata.n_obs,
+        layers = {
+            name: _Layer(node, np.flatnonzero(cells[name]), np.flatnonzero(genes[name]))
+            for name, node in assay.slots["layers"].get_members().items()
+            if not name.startswith("scale.data")
+        }
+        var = _build_frame(genes.index, len(genes), assay.slots.get("meta.data"))
+        return _Assay(obs.loc[cells.index], var, layers)
+    # Seurat 2 has the counts in raw.data, with the cells that were filtered out.
+    nodes = {
+        name: node
+        for name in ("counts", "raw.data", "data")
+        if (node := assay.slots.get(name))
+        and (not node.is_matrix() or node.get_names(1) is not None)
+    }
+    names = {
+        name: [pd.Index(_to_list(node.get_names(axis))) for axis in (0, 1)]
+        for name, node in nodes.items()
+    }
+    genes, cells = next(
+        (pair for pair in names.values() if len(pair[0])), [pd.Index([]), obs.index]
     )
-    ranges = root.slots["rowRanges"].slots if "rowRanges" in root.slots else {}
-    names = (
-        ranges["partitioning"].slots.get("NAMES")
-        if "partitioning" in ranges
-        else root.slots.get("NAMES")
+    obs = obs.loc[cells[cells.isin(obs.index)]]
+    layers = {
+        name: _Layer(
+            node, obs.index.get_indexer(names[name][1]), _match_names(genes, names[name][0])
+        )
+        for name, node in nodes.items()
+    }
+    return _Assay(obs, _build_frame(genes, len(genes), assay.slots.get("meta.features")), layers)
+
+
+def _to_list(names: Array | None) -> list[str]:
+    return [] if names is None else list(names)
+
+
+def _match_names(names: pd.Index, subset: pd.Index) -> Array:
+    return (
+        np.arange(len(names)) if names.equals(subset) else np.asarray(names.get_indexer_for(subset))
     )
-    if names:
-        adata.var_names = pd.Index(names.get_vector())
-    return adata
 
 
-def read_rds(path: Path, options: ReadOptions) -> anndata.AnnData:
-    """Read the counts and the cells' metadata into memory."""
-    parser = import_extra("rdata", "rds").parser
+def _read_experiment(root: RNode) -> _Assay:
+    store = root.slots["assays"]
+    # Before Bioconductor 3.10, the assays were a field of a reference class.
+    fields = store.slots[".xData"].get_members() if ".xData" in store.slots else store.slots
+    nodes = fields.get(".->data", fields["data"]).slots["listData"].get_members()
+    matrix = next((node for node in nodes.values() if node.is_matrix()), None)
+    gene_tables = (
+        _get_slot(root, "elementMetadata"),
+        _get_slot(root, "rowRanges", "elementMetadata"),
+    )
+    n_cells, n_genes = (
+        int(table.slots["nrows"].get_vector()[0])
+        for table in (root.slots["colData"], gene_tables[0])
+    )
+    stored_names = [
+        _get_slot(root, "colData", "rownames"),
+        _get_slot(root, "NAMES")
+        or _get_slot(root, "rowRanges", "partitioning", "NAMES")
+        or _get_slot(root, "rowRanges", "ranges", "NAMES"),
+    ]
+    cells, genes = (
+        names.get_vector() if names else matrix and matrix.get_names(1 - axis)
+        for axis, names in enumerate(stored_names)
+    )
+    return _Assay(
+        _build_frame(cells, n_cells, root.slots["colData"]),
+        _build_frame(genes, n_genes, *gene_tables),
+        {
+            name: _Layer(node, np.arange(n_cells), np.arange(n_genes))
+            for name, node in nodes.items()
+        },
+    )
+
+
+def _group_layers(layers: dict[str, _Layer]) -> dict[str, list[_Layer]]:
+    """Join the layers of one kind, such as ``counts.1`` and ``counts.2``, that divide the cells."""
+    groups: list[list[str]] = []
+    for name in sorted(layers, key=lambda name: ("." in name, -len(layers[name].columns))):
+        _, rows, columns = layers[name]
+        for group in groups:
+            if (
+                group[0].partition(".")[0] == name.partition(".")[0]
+                and np.isin(columns, layers[group[0]].columns).any()
+                and not any(np.isin(rows, layers[member].rows).any() for member in group)
+            ):
+                group.append(name)
+                break
+        else:
+            groups.append([name])
+    n_genes = max((len(layer.columns) for layer in layers.values()), default=0)
+    return {
+        "+".join(group): [layers[name] for name in group]
+        for group in groups
+        if len(layers[group[0]].columns) >= _MIN_GENE_FRACTION * n_genes
+    }
+
+
+def _join_layers(layers: list[_Layer], shape: tuple[int, int]) -> CSR:
+    parts = []
+    for node, rows, columns in layers:
+        X = node.get_counts()
+        if not all(map(np.array_equal, (rows, columns), map(np.arange, shape))):
+            entries = X.tocoo()
+            rows, columns = rows[entries.row], columns[entries.col]
+            is_kept = (rows >= 0) & (columns >= 0)
+            X = sp.csr_matrix((entries.data[is_kept], (rows[is_kept], columns[is_kept])), shape)
+        parts.append(X)
+    return sum(parts[1:], parts[0])
+
+
+def _select_counts(assay: _Assay, requested: str) -> tuple[str, anndata.AnnData]:
+    """Return the layer that ranks first, as among an AnnData's, or else the ``requested`` one."""
+    if requested and requested not in assay.layers:
+        raise ValueError(f"assay={requested!r} not found; choose from {list(assay.layers)}.")
+    groups = {requested: [assay.layers[requested]]} if requested else _group_layers(assay.layers)
+    matrices, errors = {}, {}
+    for name, layers in groups.items():
+        if other := next((layer.node for layer in layers if not layer.node.is_matrix()), None):
+            errors[name] = f"is a {other.class_name}, and not a matrix in memory"
+        else:
+            matrices[name] = _join_layers(layers, (len(assay.obs), len(assay.var)))
+    # The first matrix without a name of counts has the role of an AnnData's X.
+    main = next((name for name in matrices if requested or not COUNT_NAME.search(name)), None)
+    candidates, inspections = {}, {}
+    for name, X in matrices.items():
+        # After a merge, a sample may have only its normalised values.
+        values = matrices.get(main, X) if (main or "").startswith("data") else X
+        is_missing = (X.getnnz(axis=1) == 0) & (values.getnnz(axis=1) > 0)
+        X = (X + values.multiply(is_missing[:, None])).tocsr() if is_missing.any() else X
+        adata = anndata.AnnData(X, assay.obs, assay.var)
+        inspections[None if name == main else name] = inspection = inspect_layer(adata, None)
+        if inspection.error:
+            errors[name] = inspection.error
+        elif is_missing.any():
+            adata.X = (inspection.recovery or CountRecovery())(X, range(adata.n_obs))
+        candidates[name] = adata
+    best = [name or str(main) for name in rank_layers(inspections)]
+    if len(best) > 1:
+        raise ValueError(f"The layers {best} hold different counts. Name one in assay= or --assay.")
+    if not best:
+        raise NotCountsError(
+            "; ".join(f"{name!r} {error}" for name, error in errors.items()) or "no counts"
+        )
+    genes = np.unique(np.concatenate([layer.columns for layer in groups[best[0]]]))
+    adata = candidates[best[0]]
+    return best[0], adata if len(genes) == adata.n_vars else adata[:, genes[genes >= 0]].copy()
+
+
+def _read_seurat(root: RNode, requested: str) -> tuple[str, anndata.AnnData]:
+    metadata = root.slots.get("meta.data") or root.slots["data.info"]
+    cells = metadata.slots["row.names"].get_vector()
+    obs = _build_frame(cells, len(cells), metadata)
+    nodes = root.slots["assays"].get_members() if "assays" in root.slots else {"RNA": root}
+    name, _, layer = requested.partition("/")
+    if name and name not in nodes:
+        raise ValueError(f"assay={name!r} not found; choose from {list(nodes)}.")
+    names = [name] if name else [name for name in nodes if not OTHER_TYPE.fullmatch(name.lower())]
+    assays = {name: _read_seurat_assay(nodes[name], obs) for name in names}
+    n_genes, errors = max((len(assay.var) for assay in assays.values()), default=0), []
+    for name in sorted(assays, key=lambda name: (name.upper() != "RNA", -len(assays[name].var))):
+        if not requested and (OTHER_NAME.search(name) or nodes[name].class_name == "SCTAssay"):
+            errors.append(f"{name!r} holds SCTransform's estimates or a part of the counts")
+        elif name.upper() == "RNA" or len(assays[name].var) >= _MIN_GENE_FRACTION * n_genes:
+            try:
+                layer, adata = _select_counts(assays[name], layer)
+                return f"the assay {name!r} of {list(nodes)}, layer {layer!r}", adata
+            except NotCountsError as error:
+                errors.append(f"in {name!r}, {error}")
+            except ValueError as error:
+                if "Gene Expression" not in str(error):
+                    raise ValueError(
+                        f"{error} In a Seurat object, write '{name}/LAYER'."
+                    ) from error
+    raise NotCountsError(f"of the assays {list(nodes)}, {'; '.join(errors) or 'none has genes'}")
+
+
+def _iter_objects(node: RNode, name: str = "") -> Iterator[tuple[str, RNode]]:
+    """Yield what can be read of ``node``, within lists too."""
+    if {"meta.data", "data.info", "colData"} & set(node.slots) or node.is_matrix():
+        yield name, node
+    elif node.type in ("VEC", "LIST"):
+        for key, member in node.get_members().items():
+            yield from _iter_objects(member, f"{name}${key}".lstrip("$"))
+
+
+def _read_object(node: RNode, options: ReadOptions) -> tuple[str, anndata.AnnData]:
+    if node.is_matrix():
+        if options.assay:
+            raise ValueError(
+                f"assay={options.assay!r} cannot be selected: the file holds one matrix."
+            )
+        X = node.get_counts()
+        obs, var = (_build_frame(node.get_names(1 - axis), X.shape[axis]) for axis in (0, 1))
+        adata = anndata.AnnData(X, obs, var)
+        return "", adata.T.copy() if options.cells_in == "rows" else adata
+    if "colData" not in node.slots:
+        return _read_seurat(node, options.assay or "")
+    name, adata = _select_counts(assay := _read_experiment(node), options.assay or "")
+    return f"the assay {name!r} of {list(assay.layers)}", adata
+
+
+def read_r_file(path: Path, options: ReadOptions) -> anndata.AnnData:
+    """Read the counts and the annotation of cells and genes into memory."""
+    objects = dict(_iter_objects(root := parse_r_file(path)))
+    if options.assay in objects:
+        objects, options = {options.assay: objects[options.assay]}, options._replace(assay=None)
+    if len(objects) > 1:
+        raise ValueError(
+            f"{path} holds several objects: {list(objects)[:20]}. Name one in assay= or --assay."
+        )
+    command = format_export_command(path, EXPORTED_COUNTS)
+    if not objects:
+        members = {name: node.class_name for name, node in root.get_members().items()}
+        raise ValueError(
+            f"{path} holds {f'the members {members}' if members else root.class_name}, and no "
+            f"matrix, Seurat object or SingleCellExperiment. Save the counts, in R: {command}"
+        )
+    member, node = objects.popitem()
     try:
-        with warnings.catch_warnings(action="ignore"):
-            root = _RNode(parser.parse_file(path, extension=".rds").object)
-    except (
-        NotImplementedError,
-        IndexError,
-        ValueError,
-        AssertionError,
-        RuntimeError,
-        lzma.LZMAError,
-    ) as error:
-        raise OSError(error) from error
-    if "meta.data" in root.slots:
-        return _read_seurat(path, root)
-    if "colData" in root.slots:
-        return _read_experiment(root)
-    adata = _read_matrix(root)
-    return adata.T.copy() if options.cells_in == "rows" else adata
+        choice, adata = _read_object(node, options)
+    except NotCountsError as error:
+        raise NotCountsError(
+            f"{path} has no raw counts, and raw counts are needed: {error}. If R can read them, "
+            f"save them there: {command}"
+        ) from error
+    if choice or member:
+        logging.getLogger("skimpute").warning(
+            f"{path.name}: reading {choice or repr(member)}. --assay (in Python, assay=) names "
+            "another."
+        )
+    return adata

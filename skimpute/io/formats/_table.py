@@ -15,16 +15,20 @@ import scipy.sparse as sp
 from pandas.api.types import union_categoricals
 
 from skimpute.io._arguments import ReadOptions
+from skimpute.io._features import GENE_EXPRESSION, get_feature_types
 from skimpute.io._limits import MAX_TABLE_BYTES
 from skimpute.io._text import iter_text_blocks, unescape_formula
-from skimpute.io.formats._long_table import find_long_columns, pivot_long_table
+from skimpute.io.formats._long_table import TOTAL, find_long_columns, pivot_long_table
 from skimpute.io.formats._orientation import detect_orientation
 from skimpute.io.formats._table_layout import Layout, find_layout, is_comment, split_fields
-from skimpute.utils import CSR, map_in_threads, to_narrowest_csr
+from skimpute.utils import CSR, Array, map_in_threads, to_narrowest_csr
 
 #: A line without data, and the line end before it.
 _BLANK = re.compile(r'\n(?:[^\S\n]|[,;|"])*(?=\n)')
 _OPEN_QUOTE = re.compile(r'(^|[,;|\t])"([^"]|"")*$')
+#: A name such as ``tumor``, ``Cell class`` or ``type (1=T, 2=B)``, and not ``eGFP`` or ``Cd4``.
+_WORDS = re.compile(r"[A-Za-z][a-z]{2,}([-_. ][A-Za-z]+)*|.*[a-z]{3}.*[=(].*")
+_MIN_GENE_ROWS = 20
 _MAX_NAME_LINES = 5
 _HEAD_LINES, _HEAD_CHARACTERS = 500, 2 * 10**6
 _CHUNK_CHARACTERS = 15 * 10**6
@@ -54,7 +58,7 @@ def _parse_lines(path: Path, lines: _Lines, layout: Layout) -> tuple[pd.DataFram
             sep=r"\s+" if layout.separator == " " else layout.separator,
             decimal=layout.decimal,
             header=None,
-            dtype=dict.fromkeys(layout.text_columns, "category"),
+            dtype=dict.fromkeys(layout.text_columns, object),
             na_filter=False,
             skipinitialspace=layout.separator != "\t",
             low_memory=False,
@@ -66,7 +70,7 @@ def _parse_lines(path: Path, lines: _Lines, layout: Layout) -> tuple[pd.DataFram
             raise ValueError("a value is not a count")
     except ValueError as error:
         raise ValueError(_find_first_error(path, lines, layout) or f"{path}: {error}.") from None
-    return frame[layout.text_columns], to_narrowest_csr(values)
+    return frame[layout.text_columns].astype("category"), to_narrowest_csr(values)
 
 
 def _find_first_error(path: Path, lines: _Lines, layout: Layout) -> str | None:
@@ -161,7 +165,11 @@ def _build_annotations(text: pd.DataFrame) -> pd.DataFrame:
     first = text.iloc[:, 0].tolist()
     numbered = any(first == [str(i + start) for i in range(len(first))] for start in (0, 1))
     offset = int(numbered and text.shape[1] > 1 and text.iloc[:, 1].nunique() > 0.9 * len(text))
-    others = text.iloc[:, offset + 1 :].set_axis(pd.Index(text.iloc[:, offset].to_numpy()))
+    n_names = (text := text.iloc[:, offset:]).nunique().to_numpy()
+    # A column of samples may precede that of the barcodes.
+    column = int(n_names.argmax()) if n_names.max() >= 2 * n_names[0] else 0
+    others = text.iloc[:, np.arange(len(n_names)) != column]
+    others = others.set_axis(pd.Index(text.iloc[:, column].to_numpy()))
     labels = pd.Index(
         [name.replace("/", "_") or "annotation" for name in others.columns], dtype=object
     )
@@ -169,7 +177,7 @@ def _build_annotations(text: pd.DataFrame) -> pd.DataFrame:
 
 
 def _reject_totals(path: Path, X: CSR, names: pd.Index, axis_name: str) -> None:
-    if X.shape[0] > 1 and re.fullmatch(r"(grand )?(totals?|sum)\W*", names[-1], re.IGNORECASE):
+    if X.shape[0] > 1 and TOTAL.fullmatch(names[-1]):
         raise ValueError(f"{path}: the last {axis_name}, {names[-1]!r}, is a total. Remove it.")
 
 
@@ -208,4 +216,23 @@ def parse_table(path: Path, blocks: Iterable[str], options: ReadOptions) -> annd
         )
     if cells_in == "rows":
         return anndata.AnnData(X, obs=rows, var=columns)
+    is_annotation = _find_annotation_rows(rows)
+    for row in np.flatnonzero(is_annotation):
+        columns[rows.index[row].replace("/", "_")] = pd.to_numeric(
+            X[row].toarray()[0], downcast="integer"
+        )
+    if is_annotation.any():
+        logging.getLogger("skimpute").warning(
+            f"{path.name}: the rows {list(columns)} are no genes, and were moved to obs."
+        )
+        X, rows = X[~is_annotation], rows[~is_annotation]
     return anndata.AnnData(X.T.tocsr(), obs=columns, var=rows)
+
+
+def _find_annotation_rows(rows: pd.DataFrame) -> Array:
+    """Return the first rows, if their names are plain words and those of the others are not."""
+    is_word = np.array([bool(_WORDS.fullmatch(name)) for name in rows.index])
+    is_other = get_feature_types(rows) != GENE_EXPRESSION
+    is_leading = np.logical_and.accumulate(is_word | is_other)
+    is_distinct = (~is_leading).sum() >= _MIN_GENE_ROWS and is_word[~is_leading].mean() < 0.01
+    return np.asarray(is_leading & ~is_other & is_distinct)
