@@ -48,7 +48,7 @@ def warn_of_leaks(estimator: Estimator, model: FittedModel, source: AnnDataSourc
     imputed = model.transform_chunk(X, batch and batch.codes[rows]).layers[MAIN_LAYER]
     pairs = list_off_pairs(X, imputed, np.char.add("cluster ", find_control_groups(X).astype(str)))
     if np.isnan(leak := compute_leak_rate(pairs)):
-        logging.getLogger("skimpute").info(f"{TOO_FEW_PAIRS}.")
+        logging.getLogger("skimpute").warning(f"{TOO_FEW_PAIRS}.")
     elif leak > MAX_PAIR_LEAK:
         warnings.warn(
             f"In {leak:.0%} of the pairs of a marker and a cluster that lacks it, the result has "

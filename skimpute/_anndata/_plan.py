@@ -20,8 +20,6 @@ from skimpute.denoiser import StackingDenoiser
 from skimpute.imputers import BaseImputer
 from skimpute.utils import Array, Estimator, Matrix, ParameterTypeError, to_csr
 
-_LOGGER = logging.getLogger("skimpute")
-
 
 class LayerFormat(NamedTuple):
     """How one layer of a result is stored."""
@@ -143,7 +141,7 @@ def plan_reference(
             estimator, columns, *source.get_cells(), source.count_type, is_frozen=is_frozen
         )
         if verdict := adapted.diagnostics.verdict:
-            _LOGGER.warning(verdict)
+            logging.getLogger("skimpute").warning(verdict)
         return adapted
 
     return ImputationPlan(estimator, outputs, fit_model)

@@ -1,7 +1,6 @@
 """The validated input of an imputation."""
 
 import json
-import logging
 import re
 import warnings
 from collections.abc import Sequence
@@ -37,6 +36,7 @@ from skimpute.utils import (
     Sample,
     draw_sample,
     get_column,
+    log_decision,
     make_rng,
     resolve_gene_indices,
     sample_indices,
@@ -176,9 +176,7 @@ class AnnDataSource:
             f"the values {'are declared as' if self._is_count_type_given else 'look like'} {values}"
         )
         scope = " in at least one batch" if self.batch and self.count_type == "reads" else ""
-        logging.getLogger("skimpute").warning(
-            f"Using {method} ({METHODS[method].__name__}): {reason}{scope}."
-        )
+        log_decision(f"Using {method} ({METHODS[method].__name__}): {reason}{scope}.")
         return method
 
     def draw_sample(self, max_cells: int, rng: np.random.Generator) -> Sample:

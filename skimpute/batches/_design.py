@@ -3,7 +3,6 @@
 The structure of the table decides first, then the counts, and a name where those leave it open.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from skimpute.batches._names import (
     VARIABLE,
     classify_name,
 )
-from skimpute.utils import CSR, Array
+from skimpute.utils import CSR, Array, log_decision
 
 SAMPLE_ROLE, ATTRIBUTE_ROLE = "sample", "attribute of a sample"
 TREATMENT_ROLE, DERIVED_ROLE, UNUSED_ROLE = (
@@ -192,7 +191,7 @@ class StudyDesign:
                 names.setdefault(column.role, []).append(repr(column.name))
         if names:
             roles = "; ".join(f"{role}: {', '.join(columns)}" for role, columns in names.items())
-            logging.getLogger("skimpute").warning(
+            log_decision(
                 f"Design: {roles}. Differences are kept for all but derived columns; --batch-key "
                 "(in Python, batch_key=) overrides this."
             )

@@ -48,7 +48,7 @@ def select_replicate(
     units.sort(key=lambda column: (column.kind, column.n_levels))
     reason = ""
     for single in [c for c in units if max(_count_per_arm(c, arms)) < MIN_REPLICATES]:
-        units.remove(single)
+        units = [c for c in units if c is not single]
         # Libraries of one sample are no replicates, but a pooled sample can hold several donors.
         if single.kind <= SAMPLE:
             reason = reason or f" ({single.name!r} has one value in each arm)"

@@ -85,7 +85,8 @@ def open_console(quiet: bool) -> Iterator[ProgressCallback]:
 
     class LogHandler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            log_progress(record.getMessage())
+            emit = log_progress if hasattr(record, "is_progress") else emit_once
+            emit(record.getMessage())
 
     with ExitStack() as stack:
         stack.enter_context(event.install_listener("numba:compile", CompileListener()))

@@ -26,6 +26,7 @@ from skimpute.adapters import DEFAULT_METHODS
 from skimpute.cli._console import ProgressCallback
 from skimpute.cli._input import pop_input_options
 from skimpute.cli._settings import build_estimator, split_names
+from skimpute.denoiser import StackingDenoiser
 from skimpute.io import (
     FORMATS,
     check_output,
@@ -70,8 +71,7 @@ def run_impute(
     ):
         raise ValueError(
             "--model keeps the parameters as it was fitted: give --method, --genes, "
-            "--extra-genes, --set "
-            "and --device to `skimpute fit`."
+            "--extra-genes, --set and --device to `skimpute fit`."
         )
     check_output(output, inputs.sources, force=force, is_directory=output_format.is_directory)
     imputer: Any = (
@@ -87,9 +87,12 @@ def run_impute(
         )
         expected = imputer or build_estimator(DEFAULT_METHODS[count_type], **options)
         genes = getattr(expected, "genes", None)
+        n_genes = shape[1] if genes is None else np.size(genes)
+        if isinstance(expected, StackingDenoiser) and expected.n_top_genes:
+            n_genes = min(n_genes, expected.n_top_genes)
         check_result_size(
             expected,
-            (shape[0], shape[1] if genes is None else np.size(genes)),
+            (shape[0], n_genes),
             first_cells,
             1,
             0,
@@ -147,7 +150,8 @@ def _format_summary(
     n_zeros = sum(summary.n_zeros for summary in summaries)
     n_filled = sum(summary.n_filled for summary in summaries)
     if not plan.outputs.preserves_observed:
-        outcome = f"Those genes were re-estimated. {record.get('verdict', '')}"
+        # The fit has shown the verdict.
+        outcome = "Those genes were re-estimated."
     elif n_filled:
         outcome = (
             f"Filled {n_filled:,} of {n_zeros:,} zeros ({n_filled / n_zeros:.1%}); "

@@ -142,7 +142,7 @@ def fit_denoiser(
         weights=to_dense(weights),
         gain=gain,
         gene_gain=1000 * gains * safe_divide(1, molecules),
-        verdict=_format_verdict(gain, int(has_evidence.sum())),
+        verdict=_format_verdict(gain, int(has_evidence.sum()), int(is_detected.sum())),
         format=PosteriorFormat(data.named_genes, settings.target_sum, draw_seed(rng)),
         embedding=_embed_within_batches(sample, data.strata, rng),
     )
@@ -231,17 +231,17 @@ def _summarize_parts(
     return weights, gains, molecules
 
 
-def _format_verdict(gain: float, n_structured: int) -> str:
+def _format_verdict(gain: float, n_structured: int, n_detected: int) -> str:
     if np.isnan(gain):
         return (
             "No gain can be claimed: these values do not look like UMI counts, so splitting "
             "them only rewards copying the input. CPARIImputer suits read counts and TPM."
         )
     if gain > 0:
+        others = "; the others were only shrunk towards their mean" * (n_structured < n_detected)
         return (
             f"Held-out molecules are predicted {np.expm1(gain / 1000):.1%} better than "
-            f"without cell types. {n_structured:,} genes "
-            "depend on cell state; the others were only shrunk towards their mean."
+            f"without cell types. {n_structured:,} genes depend on cell state{others}."
         )
     return (
         "No gain: no smoother predicts held-out molecules better than the pooled "

@@ -99,7 +99,7 @@ class FoldEmbedding:
             sparse_dense_matmul(values, self.loadings)
             * to_dense(safe_divide(1, root_totals))[:, None]
         )
-        return np.asarray(points - self.offsets).reshape(len(points), self.n_folds, -1)
+        return np.asarray(points - self.offsets).reshape(len(points), self.n_folds, _N_COMPONENTS)
 
 
 def _scale_counts(X: CSR, root_totals: Array, root_fractions: Array) -> CSR:

@@ -17,8 +17,9 @@ _N_BINS, _MANTISSA_SHIFT = 96, 21
 _FIRST_BIN = int(np.float32(2.0**-24).view(np.int32)) >> _MANTISSA_SHIFT
 _EDGES = ((np.arange(_N_BINS + 1, dtype=np.int32) + _FIRST_BIN) << _MANTISSA_SHIFT).view(np.float32)
 _CENTERS = (_EDGES[1:] + _EDGES[:-1]) / 2
-#: A gene has two levels if the means on either side of the threshold differ by this factor.
-_MIN_LEVEL_RATIO = 8
+#: A gene has two levels if the means on either side of the threshold differ by this factor. It is
+#: lower for calls, which leave the values as they are.
+_MIN_LEVEL_RATIO, _MIN_CALL_RATIO = 8, 6
 #: Such a gene is off below this fraction of its upper level, and below this count in a cell of
 #: the median depth.
 _OFF_FRACTION, _MAX_OFF_COUNT = 0.1, 0.1
@@ -63,7 +64,7 @@ def count_fractions(expected: Array, totals: Array) -> Array:
     return np.ascontiguousarray(histogram.T)
 
 
-def find_levels(histogram: Array) -> tuple[Array, Array]:
+def find_levels(histogram: Array, min_ratio: float = _MIN_LEVEL_RATIO) -> tuple[Array, Array]:
     """Return each gene's threshold and upper level; infinity and 0 without two levels."""
     sizes, roots, sums = (
         np.cumsum(histogram * (_CENTERS**power)[:, None], axis=0) for power in (0, 0.5, 1)
@@ -76,7 +77,7 @@ def find_levels(histogram: Array) -> tuple[Array, Array]:
     upper = safe_divide(sums[-1] - sums[best, genes], sizes[-1] - sizes[best, genes])
     # A few stray cells would otherwise give two levels to every gene that they have.
     has_levels = (
-        (upper >= _MIN_LEVEL_RATIO * lower)
+        (upper >= min_ratio * lower)
         & (lower > 0)
         & (sizes[-1] - sizes[best, genes] >= MIN_POOLED_CELLS)
     )
@@ -92,7 +93,7 @@ def find_gene_levels(histograms: list[Array], depths: list[float]) -> tuple[Arra
     `_MAX_OFF_MOLECULES`. Without a limit, a tissue would lose every gene that is higher in another.
     """
     overall = np.sum(histograms, axis=0)
-    call_levels, overall_upper = find_levels(overall)
+    call_levels, overall_upper = find_levels(overall, _MIN_CALL_RATIO)[0], find_levels(overall)[1]
     off_levels = []
     for histogram, depth in zip(histograms, depths, strict=True):
         upper = overall_upper if len(histograms) == 1 else find_levels(histogram)[1]

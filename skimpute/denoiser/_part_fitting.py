@@ -38,6 +38,8 @@ _MIN_RESCALED_FRACTION = 0.25
 #: A rare gene with a large shape is nearly constant, and such genes correlate through the cell's
 #: total. With a shape of at most 30 * sqrt(mean), its own count moves it by 3% or more.
 _MAX_SHAPE_PER_SQRT_MEAN = 30
+#: A relative variance that the counts cannot tell from none, and that error bars must allow for.
+_UNRESOLVED_VARIANCE = 1 / 16
 
 
 class PooledGenes(NamedTuple):
@@ -186,13 +188,14 @@ def build_part_model(
         count_weight=to_dense(np.where(means > 0, means / (means + limited), 1)),
         off_level=to_dense(off_levels),
     )
+    # The prior's mean is itself estimated, with a relative variance of 1 / molecules.
+    variances = 1 / shapes + 1 / np.maximum(pooled.molecules, 1) + _UNRESOLVED_VARIANCE
     return PartModel(
         profile=to_dense(pooled.fractions),
         genes=fit.genes,
         mixture=fit.mixture,
         parameters=[parameters],
-        # The prior's mean is itself estimated, with a relative variance of 1 / molecules.
-        uncertainty_shapes=to_dense(1 / (1 / shapes + 1 / np.maximum(pooled.molecules, 1)))[None],
+        uncertainty_shapes=to_dense(1 / variances)[None],
         rescale=bool(pooled.fractions[fit.genes].sum() >= _MIN_RESCALED_FRACTION),
         first_group=first_group,
         first_cluster=first_cluster,

@@ -57,7 +57,7 @@ class MisfitRule(NamedTuple):
     #: a few large counts occur in any cell.
     outlier_prior: float = -2.0
     #: Smaller weights on the genes without structure are dropped; they would make those correlate.
-    min_unstructured_weight: float = 0.85
+    min_unstructured_weight: float = 0.96
     #: A deviance below this much per molecule may be significant, although the prior is nearer to
     #: the truth than the counts are.
     deviance_per_molecule: float = 0.05
@@ -262,6 +262,7 @@ def apply_posterior(
         ratios = (misfit.thresholds + noise) / np.maximum(deviances, 1e-9)
         cell_weights = to_dense(1 - np.minimum(ratios, 1) ** misfit.exponent)
         cell_weights[:, 1] *= cell_weights[:, 1] >= misfit.min_unstructured_weight
+        cell_weights[:, 0] = cell_weights.max(axis=1)
     _update_rows(
         prior,
         get_row_arrays(counts),

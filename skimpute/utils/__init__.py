@@ -131,6 +131,7 @@ from skimpute.utils.validation import (
     get_column,
     import_extra,
     is_fitted,
+    log_decision,
     resolve_gene_indices,
     select_gene_naming,
 )

@@ -1,6 +1,7 @@
 """Validation of counts and parameters, with errors that name the cause."""
 
 import importlib
+import logging
 from difflib import get_close_matches
 from numbers import Integral, Real
 from types import ModuleType
@@ -234,3 +235,8 @@ def is_fitted(step: Estimator) -> bool:
     except (NotFittedError, AttributeError, TypeError):
         return False
     return True
+
+
+def log_decision(message: str) -> None:
+    """Show a routine choice, which ``--quiet`` hides as progress, unlike a logged warning."""
+    logging.getLogger("skimpute").warning(message, extra={"is_progress": True})

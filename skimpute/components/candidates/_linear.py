@@ -64,7 +64,11 @@ class LinearLowRank(BaseCandidate):
         depth = np.clip(np.log1p(cells.totals), low, high) - middle
         points = cells.points if cells.fold_points is None else cells.fold_points
         return np.column_stack(
-            [np.ones(len(depth)), points.reshape(len(depth), -1), self._depth_scale * depth]
+            [
+                np.ones(len(depth)),
+                points.reshape(len(depth), np.prod(points.shape[1:])),
+                self._depth_scale * depth,
+            ]
         )
 
     def learn(self, cells: CellFeatures, weight: Array, columns: Array) -> Self:

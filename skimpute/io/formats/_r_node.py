@@ -174,7 +174,7 @@ def _read_pairs(pair: Any) -> dict[str, RNode]:
 
 def _build_parser(data: memoryview) -> Any:
     """Return rdata's parser of R's default encoding, with `_EQUIVALENT_TYPES`."""
-    from rdata.parser._parser import BYTECODE_SPECIAL_SET
+    from rdata.parser._parser import BYTECODE_SPECIAL_SET, DEFAULT_ALTREP_MAP
     from rdata.parser._xdr import ParserXDR
 
     bytecode_types = {member.value for member in BYTECODE_SPECIAL_SET}
@@ -191,7 +191,7 @@ def _build_parser(data: memoryview) -> Any:
             value, is_header, self.is_at_header = super().parse_int(), self.is_at_header, False
             return _EQUIVALENT_TYPES.get(value, value) if is_header else value
 
-    return Parser(data)
+    return Parser(data, expand_altrep=True, altrep_constructor_dict=DEFAULT_ALTREP_MAP)
 
 
 def parse_r_file(path: Path) -> RNode:

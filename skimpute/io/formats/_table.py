@@ -21,7 +21,7 @@ from skimpute.io._text import iter_text_blocks, unescape_formula
 from skimpute.io.formats._long_table import TOTAL, find_long_columns, pivot_long_table
 from skimpute.io.formats._orientation import detect_orientation
 from skimpute.io.formats._table_layout import Layout, find_layout, is_comment, split_fields
-from skimpute.utils import CSR, Array, map_in_threads, to_narrowest_csr
+from skimpute.utils import CSR, Array, log_decision, map_in_threads, to_narrowest_csr
 
 #: A line without data, and the line end before it.
 _BLANK = re.compile(r'\n(?:[^\S\n]|[,;|"])*(?=\n)')
@@ -211,9 +211,7 @@ def parse_table(path: Path, blocks: Iterable[str], options: ReadOptions) -> annd
                 "rows|columns (in Python, cells_in=)."
             )
         cells_in, reason = orientation
-        logging.getLogger("skimpute").warning(
-            f"{path.name}: taking cells to be in {cells_in}, going by {reason}."
-        )
+        log_decision(f"{path.name}: taking cells to be in {cells_in}, going by {reason}.")
     if cells_in == "rows":
         return anndata.AnnData(X, obs=rows, var=columns)
     is_annotation = _find_annotation_rows(rows)
