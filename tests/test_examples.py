@@ -20,7 +20,7 @@ def list_code_blocks(page, language):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if list_code_blocks(p, "python")], ids=lambda p: p.name
 )
-@pytest.mark.slow
+@pytest.mark.examples
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(
@@ -46,7 +46,7 @@ def test_command_lines_parse_and_links_resolve():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)
-@pytest.mark.slow
+@pytest.mark.examples
 def test_notebooks_run_and_draw(path, tmp_path, monkeypatch):
     if path.stem == "tutorial":
         monkeypatch.setenv("SKIMPUTE_DATA", str(get_reference_path("data").parent))

@@ -355,3 +355,25 @@ def test_kernels_compile_without_a_writable_cache(monkeypatch):
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     monkeypatch.setenv("NUMBA_CACHE_DIR", "")
     assert compile_kernel()(lambda value: value + 1)(1) == 2
+
+
+@pytest.mark.slow
+def test_differential_writes_the_table_of_the_function(adata, run):
+    adata.obs["dose"] = np.arange(adata.n_obs) % 2
+    adata.write_h5ad("in.h5ad")
+    result = run(
+        "differential in.h5ad -o genes.csv --column dose --test 1 --reference 0 --replicate none"
+    )
+    assert result.status == 0
+    with pytest.warns(UserWarning, match="no replicates"):
+        expected = skimpute.analysis.find_differential_genes(adata, "dose", 1, 0, replicate=None)
+    np.testing.assert_allclose(pd.read_csv("genes.csv")["pvalue"], expected["pvalue"], rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_quiet_keeps_warnings_and_each_verdict_is_printed_once(adata, run):
+    result = run("impute in.h5ad -o out.h5ad")
+    assert (result.out + result.err).count("Held-out molecules") == 1
+    assert run("fit in.h5ad -o a.skimpute").status == 0
+    result = run("impute in.h5ad -o out.h5ad --model a.skimpute --force --quiet")
+    assert result.err.count("with the reference") == 1

@@ -219,4 +219,4 @@ def test_likelihood_after_the_gamma_update():
 def test_candidates_with_different_seeds_get_different_factors():
     candidates = {name: PoissonLowRank(8, random_state=seed) for seed, name in enumerate("ab")}
     fitted = StackingDenoiser(candidates=candidates, random_state=0).fit(X).candidates_
-    assert not np.allclose(fitted["a"].programmes_, fitted["b"].programmes_)
+    assert not np.allclose(fitted["a"].programmes_[:, :5], fitted["b"].programmes_[:, :5])

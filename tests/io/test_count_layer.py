@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from skimpute import fit, impute, read, save_model
 from skimpute._anndata import AnnDataSource
+from skimpute.datasets import make_counts
 from skimpute.io import get_gene_indices
 from tests.helpers import (
     TRANSFORMS,
@@ -48,6 +49,7 @@ def read_counts(adata):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:No gain")
 @settings(max_examples=80)
+@example(["scaled", "scaled", "denoised"], None, False)
 @given(
     st.lists(st.sampled_from([*RECOVERABLE, *LOSSY]), min_size=1, max_size=3),
     st.sampled_from([None, "counts", "UMIs", ".raw"]),
@@ -210,3 +212,12 @@ def test_every_lab_file(uses_command, run, tmp_path):
                 <= case.get("max_fraction", 1) * genes[is_selected].to_numpy().sum()
             )
             assert sums[is_selected].mean() <= case.get("max_ratio", 1) * sums[~is_selected].mean()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_roots_of_a_normalised_panel_are_recovered(seed):
+    counts = to_array(
+        make_counts(200, 120, 3, setting="umi", depth=40 * 3**seed, random_state=seed).counts
+    )
+    roots = np.sqrt(1e4 * counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))
+    np.testing.assert_array_equal(read_counts(anndata.AnnData(sp.csr_matrix(roots))), counts)

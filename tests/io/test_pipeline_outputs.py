@@ -2,7 +2,6 @@
 
 import gzip
 import io
-from pathlib import Path
 
 import anndata
 import h5py
@@ -263,30 +262,6 @@ def test_seuratdisk_file_is_imputed_from_its_raw_counts(tmp_path, run):
     result = read(tmp_path / "out.h5ad")
     assert (list(result.raw.var_names), result.uns["imputed"]["layer"]) == (GENES, "raw")
     assert result.obs["type"].tolist() == ["T", "B"] * 15
-
-
-@pytest.mark.parametrize(
-    "name", ["sparse", "dense", "experiment", "seurat4", "seurat5", "seurat5_split"]
-)
-def test_rds_objects(name, tmp_path):
-    """The files are from write_rds_fixtures.R."""
-    pytest.importorskip("rdata")
-    path = Path(__file__).with_name("rds") / f"{name}.rds"
-    adata = read(path)
-    np.testing.assert_array_equal(to_array(adata.X), np.arange(48).reshape(8, 6) % 5)
-    assert (adata.obs_names[-1], adata.var_names[-1]) == ("cell8", "G6")
-    if name not in ("sparse", "dense"):
-        assert adata.obs["donor"].tolist() == ["a", "b"] * 4
-        np.testing.assert_array_equal(adata.obs["age"], [np.nan, *range(2, 9)])
-    (tmp_path / "cut.rds").write_bytes(gzip.decompress(path.read_bytes())[:200])
-    with pytest.raises(ValueError, match="truncated"):
-        read(tmp_path / "cut.rds")
-
-
-def test_other_r_files_give_the_command_that_saves_an_rds(tmp_path):
-    (tmp_path / "a.RData").write_bytes(b"")
-    with pytest.raises(ValueError, match=r"saveRDS\(get\(load"):
-        read(tmp_path / "a.RData")
 
 
 def test_zarr_layer_of_explicit_zeros(tmp_path):

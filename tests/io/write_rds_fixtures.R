@@ -14,3 +14,24 @@ if (version >= 5) {
   object[["RNA"]] <- split(object[["RNA"]], object$donor)
   save_fixture(object, "seurat5_split")
 }
+if (version >= 5) {
+  library(SeuratObject)
+  create_object <- function(assay = "RNA") CreateSeuratObject(counts, assay = assay, meta.data = metadata)
+  object <- create_object()
+  LayerData(object, "counts.raw") <- counts * 2
+  object$donor <- addNA(object$donor)
+  object@misc$callback <- base::mean
+  save_fixture(object, "extra_layer")
+  object <- create_object("GEX")
+  object[["CITE"]] <- CreateAssay5Object(counts[1:2, ] * 9)
+  DefaultAssay(object) <- "CITE"
+  save_fixture(object, "active_antibodies")
+  object <- Seurat::NormalizeData(create_object(), verbose = FALSE)
+  object[["RNA"]] <- split(object[["RNA"]], object$donor)
+  LayerData(object, "counts.b") <- NULL
+  save_fixture(object, "sample_without_counts")
+  save_fixture(as(counts, "TsparseMatrix"), "triplets")
+  save_fixture(as.data.frame(as.matrix(counts)), "data_frame")
+  save_fixture(list(first = counts, second = counts * 2), "list")
+  save(counts, metadata, file = "tests/io/rds/workspace.rda", compress = "xz")
+}

@@ -35,7 +35,7 @@ def test_compare_advises_and_keeps_names_as_text(adata, run):
     assert not {"script", "b", "link"} & {tag for tag, _ in tags}
     assert [dict(attributes)["src"][:10] for tag, attributes in tags if tag == "img"] == [
         "data:image"
-    ] * 3
+    ] * 4
     assert hostile in "".join(texts)
 
 
@@ -73,6 +73,5 @@ def test_advice_counts_the_negative_controls_and_reports_disagreement():
     assert not build_advice(
         table.assign(pair_leak=0.1), "masking_gain", has_structure=True
     ).is_recommended
-    assert not build_advice(
-        table.assign(off_target=2), "masking_gain", has_structure=True
-    ).is_recommended
+    unknown = table.assign(pair_leak=np.nan)
+    assert "cannot be judged" in build_advice(unknown, "masking_gain", has_structure=True).text
