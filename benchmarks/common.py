@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 
 import anndata
+import numpy as np
 import pandas as pd
 
 SEEDS = range(int(os.environ.get("SKIMPUTE_BENCHMARK_SEEDS", "3")))
-N_RUNS = int(os.environ.get("SKIMPUTE_BENCHMARK_RUNS", "5"))
+N_RUNS = int(os.environ.get("SKIMPUTE_BENCHMARK_RUNS", "3"))
 
 
 def get_data_path(name):
@@ -25,29 +26,23 @@ def load_dataset(name, min_cells=0):
 
 def average_seeds(function, *arguments):
     """Return the mean over the seeds of the dict that ``function(*arguments, seed)`` returns."""
-    return pd.DataFrame([function(*arguments, seed) for seed in SEEDS]).mean().to_dict()
+    rows = []
+    for seed in SEEDS:
+        rows.append(function(*arguments, seed))
+        print(*arguments, seed, rows[-1], file=sys.stderr, flush=True)
+    return pd.DataFrame(rows).mean().to_dict()
 
 
-def print_table(title, rows):
+def print_table(rows):
     """Print rows as a Markdown table."""
     table = pd.DataFrame(rows)
-    print(f"\n### {title}\n\n| {' | '.join(map(str, table))} |\n|{'---|' * table.shape[1]}")
+    print(f"| {' | '.join(map(str, table))} |\n|{'---|' * table.shape[1]}")
     for row in table.itertuples(index=False):
-        cells = (_format_value(value) for value in row)
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print(f"| {' | '.join(map(_format_value, row))} |", flush=True)
 
 
 def _format_value(value):
-    if not isinstance(value, float):
+    if not isinstance(value, float | np.floating):
         return str(value)
     digits = 0 if abs(value) >= 100 else 1 if abs(value) >= 3 else 3
     return "" if value != value else f"{value:.{digits}f}"
-
-
-def run_parts(parts):
-    """Run the parts named on the command line, or all of them."""
-    known = {part.__name__.removeprefix("run_"): part for part in parts}
-    if unknown := set(sys.argv[1:]) - set(known):
-        sys.exit(f"Unknown part {', '.join(unknown)}; choose from {', '.join(known)}.")
-    for name in sys.argv[1:] or known:
-        known[name]()

@@ -1,14 +1,10 @@
 """Effects that experimental designs keep, and that random labels invent, with no option."""
 
-import logging
-import warnings
-
 import anndata
 import numpy as np
 import pandas as pd
-import scipy.sparse as sp
 
-from benchmarks.common import SEEDS, get_data_path, load_dataset, print_table, run_parts
+from benchmarks.common import SEEDS, get_data_path, load_dataset, print_table
 from skimpute import StackingDenoiser, impute
 from skimpute.metrics import append_null_genes
 from tests.helpers import to_array
@@ -107,7 +103,7 @@ def run_effects():
         .groupby("Design", sort=False)
         .agg({"Raw": "mean", "Denoised": "mean", "Largest error": "max"})
     )
-    print_table("Median log2 fold change of 30 genes", table.reset_index())
+    print_table(table.reset_index())
 
 
 def _measure_screens(seed):
@@ -166,54 +162,4 @@ def _measure_donors(seed):
 
 def run_retention():
     table = pd.DataFrame([_measure_screens(seed) | _measure_donors(seed) for seed in SEEDS])
-    print_table("Effects kept", table.agg(["mean", "min"]).T.rename_axis("Measure").reset_index())
-
-
-def _compute_largest_change(first, second):
-    """Return the largest fold change of an entry; values under 1e-4 of a molecule do not count."""
-    return np.exp(np.abs(np.log((first + 1e-4) / (second + 1e-4))).max())
-
-
-def run_random():
-    X, rows = _load_pbmc(1500)[0], []
-    plain = _denoise(X, 0)
-    names = ("donor", "lane", "plate", "condition", "guide")
-    for n_columns in (1, 5):
-        for n_levels in (2, 20, 150, 300):
-            rng = np.random.default_rng(n_levels + n_columns)
-            labels = [
-                {name: rng.integers(n_levels, size=1500) for name in names[:n_columns]}
-                for _ in range(20)
-            ]
-            changes = [
-                _compute_largest_change(_denoise(X, 0, **columns), plain) for columns in labels
-            ]
-            rows.append(
-                {
-                    "Columns": n_columns,
-                    "Levels": n_levels,
-                    "Runs of 20 with a 1.5-fold change": sum(np.array(changes) > 1.5),
-                }
-            )
-    print_table("Random labels", rows)
-
-
-def run_spikes():
-    adata, rows = _read("kang_ifnb"), []
-    for seed in SEEDS:
-        X = append_null_genes(adata.X, 30, min_mean=0.005, random_state=seed).toarray()
-        cells, genes = np.random.default_rng(seed).integers(len(X), size=30), np.arange(-30, 0)
-        X[cells, genes] += X[:, genes].sum(axis=0)
-        results = [
-            _denoise(sp.csr_matrix(X), seed, **columns)[:, genes]
-            for columns in ({}, {"batch": adata.obs["batch"].to_numpy()})
-        ]
-        results[1][cells, genes] = results[0][cells, genes]
-        rows.append({"Seed": seed, "Largest fold change": float(_compute_largest_change(*results))})
-    print_table("Null genes with half of their molecules in one cell", rows)
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    logging.disable()
-    run_parts([run_effects, run_retention, run_random, run_spikes])
+    print_table(table.agg(["mean", "min"]).T.rename_axis("Measure").reset_index())

@@ -1,7 +1,4 @@
-"""Single markers and calls, the embedding under Leiden, and differential genes."""
-
-import logging
-import warnings
+"""Single markers and calls, and the embedding after Harmony."""
 
 import anndata
 import numpy as np
@@ -10,11 +7,10 @@ import scipy.sparse as sp
 from sklearn.metrics import adjusted_rand_score
 from sklearn.neighbors import NearestNeighbors
 
-from benchmarks.common import average_seeds, get_data_path, load_dataset, print_table, run_parts
+from benchmarks.common import average_seeds, get_data_path, load_dataset, print_table
 from skimpute import StackingDenoiser, TsImputer, impute
-from skimpute.analysis import find_differential_genes
 from skimpute.metrics import kmeans_ari, pair_leak
-from tests.measures import UMI_SETS, compute_call_agreement, compute_fractions
+from tests.measures import compute_call_agreement, compute_fractions, compute_unsupported_calls
 
 
 def _measure_markers(seed):
@@ -28,7 +24,6 @@ def _measure_markers(seed):
         row[f"CD8A in CD4 T cells, {name}"] = levels[is_cd4, 1].mean()
         row[f"Above 0 against protein, {name}"] = compute_call_agreement(adata, values)
     row["Calls against protein"] = compute_call_agreement(adata, adata.layers["imputed_detected"])
-    row["Pair leak"] = pair_leak(adata.X, adata.layers["imputed"], labels)
     X, labels = load_dataset("darmanis")
     row["darmanis: ARI, raw"] = kmeans_ari(X, labels)
     for fraction in (0, 0.25):
@@ -59,60 +54,64 @@ def _measure_rare_cells(seed):
 
 def run_markers():
     values = average_seeds(_measure_markers) | average_seeds(_measure_rare_cells)
-    print_table("Markers", {"Measure": list(values), "Value": list(values.values())})
+    print_table({"Measure": list(values), "Value": list(values.values())})
 
 
-def _measure_embeddings(name, seed):
+def _measure_calls(name, seed):
+    adata = anndata.read_h5ad(get_data_path(name))
+    impute(adata, StackingDenoiser(random_state=seed), extra_layers=["detected"])
+    calls, labels = adata.layers["imputed_detected"], adata.obs["label"].to_numpy(str)
+    return {
+        "Called pairs without a molecule, %": 100
+        * compute_unsupported_calls(adata.X, calls, labels),
+        "Counts of 10 or more called off": float(((adata.X >= 10) > calls).nnz),
+    }
+
+
+def run_calls():
+    names = ("mouse_bladder_2100", "kang_donors_6k", "pbmc3k")
+    print_table([{"Data": name, **average_seeds(_measure_calls, name)} for name in names])
+
+
+def _measure_integration(name, key, seed):
+    import harmonypy
     import scanpy as sc
 
-    X, labels = load_dataset(name, min_cells=3)
-    adata, row = anndata.AnnData(X.astype(np.float32)), {}
+    adata, row = anndata.read_h5ad(get_data_path(name)), {}
+    adata = adata[np.sort(np.random.default_rng(seed).permutation(adata.n_obs)[:4000])].copy()
+    labels, samples = (pd.factorize(adata.obs[column])[0] for column in ("label", key))
+    embedding = (
+        StackingDenoiser(random_state=seed).fit(adata.X, batch=samples).predict_embedding(adata.X)
+    )
     sc.pp.normalize_total(adata, target_sum=1e4)
     sc.pp.log1p(adata)
-    sc.pp.highly_variable_genes(adata, n_top_genes=2000, subset=True)
+    sc.pp.highly_variable_genes(adata, n_top_genes=2000, subset=True, batch_key=key)
     sc.pp.scale(adata, max_value=10)
     sc.pp.pca(adata, 30, random_state=seed)
-    adata.obsm["X_imputed"] = StackingDenoiser(random_state=seed).fit(X).predict_embedding(X)
-    for key in ("X_pca", "X_imputed"):
-        neighbors = NearestNeighbors(n_neighbors=15).fit(adata.obsm[key]).kneighbors()[1]
-        by_label = pd.Series((labels[neighbors] == labels[:, None]).mean(axis=1)).groupby(labels)
-        row[f"Label agreement, {key}"] = by_label.mean()[by_label.size() >= 16].mean()
-        sc.pp.neighbors(adata, use_rep=key, random_state=seed)
+    expected = pd.crosstab(labels, samples, normalize="index").to_numpy()[labels, samples]
+    for title, points in {"PCA": adata.obsm["X_pca"], "X_imputed": embedding}.items():
+        adata.obsm["harmony"] = harmonypy.run_harmony(
+            points, adata.obs, key, verbose=False, random_state=seed
+        ).Z_corr
+        neighbors = NearestNeighbors(n_neighbors=15).fit(adata.obsm["harmony"]).kneighbors()[1]
+        sc.pp.neighbors(adata, use_rep="harmony", random_state=seed)
         scores = []
         for resolution in (0.1, 0.2, 0.3, 0.5, 0.8, 1.0, 1.5):
             sc.tl.leiden(adata, resolution, flavor="igraph", n_iterations=2, random_state=seed)
             scores.append(adjusted_rand_score(labels, adata.obs["leiden"]))
-        row[f"Leiden ARI, {key}"] = max(scores)
-    return row
-
-
-def run_embedding():
-    table = pd.DataFrame({name: average_seeds(_measure_embeddings, name) for name in UMI_SETS}).T
-    table.loc["Mean"] = table.mean()
-    print_table("X_imputed against scanpy's scaled PCA", table.rename_axis("Data").reset_index())
-
-
-def run_splits():
-    """PyDESeq2 takes a minute per group on all genes, so this uses the 1,000 most detected."""
-    adata, tables = anndata.read_h5ad(get_data_path("kang_donors_6k")), []
-    adata = adata[
-        adata.obs["condition"] == "ctrl", np.argsort(-adata.X.getnnz(axis=0))[:1000]
-    ].copy()
-    donors = adata.obs["donor"].unique().tolist()
-    for seed in range(10):
-        adata.obs["arm"] = adata.obs["donor"].isin(
-            np.random.default_rng(seed).permutation(donors)[:4]
+        row[f"Label agreement, {title}"] = np.mean(labels[neighbors] == labels[:, None])
+        row[f"Best ARI, {title}"] = max(scores)
+        row[f"Same-sample excess, {title}"] = (
+            np.mean(samples[neighbors] == samples[:, None]) - expected.mean()
         )
-        table = find_differential_genes(adata, "arm", True, False, groupby="label")
-        tables.append(table["qvalue"].lt(0.05).groupby(table["group"]).sum())
-    hits = pd.concat(tables)
+    return dict(sorted(row.items()))
+
+
+def run_integration():
+    studies = {"kang_donors_6k": "sample", "kang_ifnb": "batch"}
     print_table(
-        "Control donors split at random",
-        [{"Tests": len(hits), "With a hit": (hits > 0).sum(), "Most hits": hits.max()}],
+        [
+            {"Data": name, **average_seeds(_measure_integration, name, key)}
+            for name, key in studies.items()
+        ]
     )
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    logging.disable()
-    run_parts([run_markers, run_embedding, run_splits])

@@ -1,7 +1,6 @@
 """Timing a call, with the peak memory of its process."""
 
 import multiprocessing
-import os
 import subprocess
 import sys
 import threading
@@ -33,20 +32,15 @@ def measure(function, *arguments):
     return seconds, peak[0] / 1e9
 
 
-def start_subprocess():
-    """Return an executor with one new process."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
 def run_in_subprocess(function, *arguments):
     """Call a function in a new process, so that no earlier run affects its memory."""
-    with start_subprocess() as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def time_command(*arguments, root=None, **environment):
-    """Return the seconds of one skimpute command in a new process, from the checkout ``root``."""
+def time_command(*arguments):
+    """Return the seconds of one skimpute command in a new process."""
     start = time.perf_counter()
     command = [sys.executable, "-m", "skimpute", *map(str, arguments)]
-    subprocess.run(command, check=True, capture_output=True, cwd=root, env=os.environ | environment)
+    subprocess.run(command, check=True, capture_output=True)
     return time.perf_counter() - start

@@ -1,12 +1,10 @@
 """The two papers' results, reproduced: the tables of docs/papers.md.
 
-``table_1`` needs R with Seurat (Debian's r-cran-seurat). CPARI's clustering is in
-``benchmarks.accuracy``, and is run from here too.
+``table_1`` needs R with Seurat (Debian's r-cran-seurat).
 """
 
 import subprocess
 import tempfile
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +13,7 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import adjusted_rand_score
 
-from benchmarks.accuracy import run_clustering
-from benchmarks.common import SEEDS, get_data_path, load_dataset, print_table, run_parts
+from benchmarks.common import SEEDS, get_data_path, load_dataset, print_table
 from skimpute import CPARIImputer, TsImputer, metrics
 from skimpute.datasets import make_counts
 from skimpute.io import ResultStream
@@ -60,7 +57,7 @@ def _measure_recovery(imputers, *size, **options):
 
 def run_tsimpute_simulation():
     rows = [{"mid": m, **_measure_recovery({"ours": TsImputer}, dropout_mid=m)} for m in (3, 4, 5)]
-    print_table("tsImpute's simulation", rows)
+    print_table(rows)
 
 
 def run_agreement():
@@ -78,7 +75,7 @@ def run_agreement():
         rows.append(
             {"Data": name, "Jaccard index of filled entries": jaccard, "r of log1p values": r}
         )
-    print_table("Agreement with the R package", rows)
+    print_table(rows)
 
 
 def run_table_1():
@@ -112,30 +109,40 @@ def run_table_1():
         )
         columns[f"{name}, paper"] = pd.Series({row: ari[i] for row, ari in TABLE_1.items()})
     table = pd.DataFrame(columns).loc[table["method"]]
-    print_table("Table 1: ARI by Seurat", table.rename_axis("Variant").reset_index())
+    print_table(table.rename_axis("Variant").reset_index())
 
 
 def run_cpari_simulation():
     imputers = {"paper's loss": partial(CPARIImputer, discount=0), "ours": CPARIImputer}
     rows = [
         {
-            "Dropout": rate,
+            "Dropout": f"{rate:.0%}",
             **_measure_recovery(imputers, 3000, 1500, 3, setting="uniform", dropout_rate=rate),
         }
         for rate in (0.3, 0.4, 0.5, 0.65, 0.8)
     ]
     large = _measure_recovery(imputers, 4000, 10_000, 8, setting="uniform", dropout_rate=0.8)
-    print_table("CPARI's simulations", [*rows, {"Dropout": "0.8, 8 groups", **large}])
+    print_table([*rows, {"Dropout": "80%, 8 groups", **large}])
 
 
 def run_cpari_ablation():
+    tables = []
     for rate in (0.3, 0.8):
         X, truth, _ = make_counts(
             3000, 1500, 3, setting="uniform", dropout_rate=rate, random_state=0
         )
         table = ablate(CPARIImputer(), X, truth=truth, scoring=[])
-        columns = ["method", "gene_correlation", "cell_correlation", "dropout_f1"]
-        print_table(f"CPARI's ablation at {rate:.0%} dropout", table[columns])
+        columns = {
+            "gene_correlation": "r per gene",
+            "cell_correlation": "r per cell",
+            "dropout_f1": "F1",
+        }
+        tables.append(
+            table.set_index("method")[list(columns)]
+            .rename(columns=columns)
+            .add_prefix(f"{rate:.0%}: ")
+        )
+    print_table(pd.concat(tables, axis=1).rename_axis("Variant").reset_index())
 
 
 def run_pseudotime():
@@ -152,19 +159,4 @@ def run_pseudotime():
             compute_pos(estimator_class(random_state=seed).fit_transform(adata.X)) for seed in SEEDS
         ]
         row[estimator_class.__name__] = np.mean(values)
-    print_table("POS on lps_timecourse", [row])
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    run_parts(
-        [
-            run_tsimpute_simulation,
-            run_agreement,
-            run_table_1,
-            run_cpari_simulation,
-            run_cpari_ablation,
-            run_pseudotime,
-            run_clustering,
-        ]
-    )
+    print_table([row])

@@ -18,6 +18,9 @@ import numpy as np
 import pandas as pd
 from sklearn.preprocessing import normalize
 
+#: The last input and its results, since MAGIC's two forms share one graph.
+_LAST_MAGIC = []
+
 
 def run_magic(X, solver="exact", n_jobs=-1):
     """Run MAGIC as its tutorial does: on square roots of counts scaled to the median total."""
@@ -36,13 +39,14 @@ def _fit_magic(X, solver, n_jobs):
 
 def compute_magic_counts(X):
     """Return MAGIC's result squared, and three steps of its graph on the linear fractions."""
-    seen = X.getnnz(axis=0) > 0
-    roots, model = _fit_magic(X[:, seen], "exact", -1)
-    default, linear = np.zeros(X.shape, np.float32), normalize(X.astype(float), "l1").toarray()
-    default[:, seen] = roots**2
-    for _ in range(3):
-        linear = model.diff_op @ linear
-    return default, np.asarray(linear)
+    if not _LAST_MAGIC or _LAST_MAGIC[0] is not X:
+        seen = X.getnnz(axis=0) > 0
+        roots, model = _fit_magic(X[:, seen], "exact", 1)
+        default, operator = np.zeros(X.shape, np.float32), model.diff_op.toarray()
+        default[:, seen] = roots**2
+        steps = np.linalg.matrix_power(operator.astype(np.float32), 3)
+        _LAST_MAGIC[:] = X, (default, np.asarray(steps @ normalize(X.astype(np.float32), "l1")))
+    return _LAST_MAGIC[1]
 
 
 def run_scvi(X):

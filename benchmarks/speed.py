@@ -1,9 +1,4 @@
-"""Time and peak memory of every method through every interface, beside MAGIC, in one run.
-
-All timings but those of ``cold`` are warm: the process has already run on a few hundred cells.
-``interfaces`` takes about 15 minutes, 12 GB of memory, and 10 GB in the directory for temporary
-files.
-"""
+"""Time beside MAGIC, through each interface, and on a GPU. Only ``commands`` includes start-up."""
 
 import sys
 import tempfile
@@ -13,156 +8,89 @@ from pathlib import Path
 import anndata
 import numpy as np
 import pandas as pd
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.pipeline import make_pipeline
 
+import skimpute
 from benchmarks import peers
-from benchmarks.common import N_RUNS, load_dataset, print_table, run_parts
-from benchmarks.measure import measure, run_in_subprocess, time_command
+from benchmarks.common import N_RUNS, get_data_path, load_dataset, print_table
+from benchmarks.measure import measure, time_command
 from benchmarks.resampling import resample_cells
-from benchmarks.simulation import AtlasSimulator
-
-METHODS = ("tsimpute", "cpari", "stacking")
-SIZES = (300, 3000, 30_000, 100_000)
-#: Above these, MAGIC's default and approximate solvers take many minutes.
-MAGIC_LIMITS = {"exact": 10_000, "approximate": 30_000}
+from skimpute import analysis
+from skimpute.adapters import METHODS
 
 
-def _build_interface_calls(method, adata, path):
-    from sklearn.model_selection import GridSearchCV
-    from sklearn.pipeline import make_pipeline
+def run_magic():
+    """All methods alternate in this process, and each one's fastest warm run counts."""
+    runs = {"MAGIC": partial(peers.run_magic, solver="approximate")}
+    runs |= {cls.__name__: cls(random_state=0).fit_transform for cls in METHODS.values()}
+    small = resample_cells(600)
+    for run in (runs["MAGIC"], *(cls(max_cells=300).fit_transform for cls in METHODS.values())):
+        measure(run, small[:, small.getnnz(axis=0) > 0])
+    rows = []
+    for size, n_runs in {3000: N_RUNS, 10_000: N_RUNS, 50_000: 1}.items():
+        X = resample_cells(size)
+        seconds = np.min(
+            [[measure(run, X)[0] for run in runs.values()] for _ in range(n_runs)], axis=0
+        )
+        ratios = {
+            name: f"{s:.1f} s, {seconds[0] / s:.1f}x" for name, s in zip(runs, seconds, strict=True)
+        }
+        rows.append({"Cells": f"{size:,}"} | ratios | {"MAGIC": f"{seconds[0]:.1f} s"})
+        print(rows[-1], file=sys.stderr, flush=True)
+    print_table(rows)
 
-    import skimpute
-    from skimpute.cli import main
-    from skimpute.metrics import held_out_silhouette_scorer
 
-    imputer = skimpute.imputers.METHODS[method](random_state=0)
-    if adata.n_obs == SIZES[0]:
-        # Only inputs above max_cells are sampled, so this warms up the sampler.
-        type(imputer)(max_cells=200).fit(adata.X)
-    search = GridSearchCV(imputer, {}, scoring=held_out_silhouette_scorer, cv=2, refit=False)
-    output = path.with_name("out.h5ad")
-
-    def run_command():
-        main(["impute", str(path), "-o", str(output), "--method", method, "--quiet"])
-        return output
-
-    def impute_adata():
-        skimpute.impute(adata, imputer)
-        return adata.layers.pop("imputed")
-
-    return {
-        "estimator": lambda: imputer.fit_transform(adata.X),
-        "Pipeline": lambda: make_pipeline(imputer, skimpute.LogNormalizer()).fit_transform(adata.X),
-        "search": lambda: search.fit(adata.X),
-        "AnnData": impute_adata,
-        "command": run_command,
+def _time_interfaces(adata):
+    denoiser = skimpute.StackingDenoiser(random_state=0)
+    model, genes = skimpute.fit(adata[:1000]), list(adata.var_names[:20])
+    calls = {
+        "`fit_transform`": lambda: denoiser.fit_transform(adata.X),
+        "Pipeline with `LogNormalizer`": lambda: make_pipeline(
+            denoiser, skimpute.LogNormalizer()
+        ).fit_transform(adata.X),
+        "`impute(model=...)`": lambda: skimpute.impute(adata, model=model),
+        "`impute`": lambda: skimpute.impute(adata),
+        "`describe_design`": lambda: analysis.describe_design(adata),
+        "`audit_groups`": lambda: analysis.audit_groups(adata, "label"),
+        "`correlate_genes`": lambda: analysis.correlate_genes(adata, genes, groupby="label"),
+        "`find_differential_genes`, 1,000 genes": lambda: analysis.find_differential_genes(
+            adata[:, np.argsort(-adata.X.getnnz(axis=0))[:1000]], "condition", "stim", "ctrl"
+        ),
     }
-
-
-def _iterate_calls(method, path):
-    adata = anndata.read_h5ad(path)
-    if method in MAGIC_LIMITS:
-        yield "estimator", partial(peers.run_magic, adata.X, method)
-        return
-    for name, call in _build_interface_calls(method, adata, path).items():
-        if name == "command":
-            del adata.X
-        yield name, call
-
-
-def _time_interfaces(method, size, directory):
-    """Return each interface's seconds and memory; short runs give the median of three."""
-    results = {}
-    for cells, repeats in ((SIZES[0], 1), (size, 3 if size <= 3000 else 1)):
-        for name, call in _iterate_calls(method, directory / f"{cells}.h5ad"):
-            runs = []
-            for _ in range(repeats):
-                runs.append(measure(call))
-                (directory / "out.h5ad").unlink(missing_ok=True)
-            results[cells, name] = np.median(runs, axis=0)
-    return {name: values for (cells, name), values in results.items() if cells == size}
+    return {name: measure(call)[0] for name, call in calls.items()}
 
 
 def run_interfaces():
-    rows, atlas = {}, AtlasSimulator()
-    with tempfile.TemporaryDirectory() as temporary_directory:
-        for size in SIZES:
-            atlas.write(Path(temporary_directory, f"{size}.h5ad"), size)
-            for method in (*METHODS, *(m for m, limit in MAGIC_LIMITS.items() if size <= limit)):
-                label = method if method in METHODS else f"MAGIC {method}"
-                for name, (seconds, memory) in run_in_subprocess(
-                    _time_interfaces, method, size, Path(temporary_directory)
-                ).items():
-                    row = rows.setdefault((method, name), {"Method": label, "Interface": name})
-                    row[f"{size:,}"] = f"{seconds:.1f} s, {memory:.1f} GB"
-                    print(size, label, name, row[f"{size:,}"], file=sys.stderr, flush=True)
-    columns = ["Method", "Interface", *(f"{size:,}" for size in SIZES)]
-    print_table(
-        "Warm time and peak memory, by cells",
-        pd.DataFrame(rows.values(), columns=columns).fillna(""),
-    )
+    study = anndata.read_h5ad(get_data_path("kang_donors_6k"))
+    small = study[:: study.n_obs // 600].copy()
+    _time_interfaces(small)
+    table = pd.DataFrame({f"{a.n_obs:,} cells, s": _time_interfaces(a) for a in (small, study)})
+    print_table(table.rename_axis("Call").reset_index())
 
 
-def _warm_up(run, X):
-    measure(run, X[:400][:, X[:400].getnnz(axis=0) > 0])
+def run_search():
+    X, _ = load_dataset("pbmc3k")
+    skimpute.TsImputer().fit(X[:300]).score(X[:300])
+    grid = {"smoother__n_passes": [1, 3, 10], "smoother__n_neighbors": [None, 5, 10, 20]}
+    folds, row = KFold(3, shuffle=True, random_state=0), {}
+    with tempfile.TemporaryDirectory() as cache_directory:
+        for name, memory in {"Without memory, s": None, "With memory, s": cache_directory}.items():
+            search = GridSearchCV(skimpute.TsImputer(memory=memory, random_state=0), grid, cv=folds)
+            row[name] = measure(search.fit, X)[0]
+    print_table([row | {"Ratio": np.divide(*row.values())}])
 
 
-def _compare_with_magic(title, X):
-    """Both sides alternate in this process, and each one's fastest warm run counts."""
-    from skimpute.imputers import METHODS
-
-    runs = {"MAGIC": partial(peers.run_magic, solver="approximate")}
-    for method, estimator_class in METHODS.items():
-        runs[method] = estimator_class(random_state=0).fit_transform
-        # Only inputs above max_cells are sampled, so this warms up the sampler.
-        measure(estimator_class(max_cells=200).fit_transform, X[:400])
-    _warm_up(runs["MAGIC"], X)
-    seconds = np.min([[measure(run, X)[0] for run in runs.values()] for _ in range(N_RUNS)], axis=0)
-    print_table(
-        title,
-        {"Method": list(runs), "Seconds": seconds, "Speedup over MAGIC": seconds[0] / seconds},
-    )
-
-
-def run_resampled():
-    for size in (3000, 10_000):
-        _compare_with_magic(f"{size:,} resampled cells", resample_cells(size))
-
-
-def run_large():
-    _compare_with_magic("50,000 resampled cells", resample_cells(50_000))
-
-
-def run_real():
-    _compare_with_magic("kang_donors_6k", load_dataset("kang_donors_6k", min_cells=10)[0])
-
-
-def _time_thread_counts(method):
-    """Return the seconds of pairs of consecutive runs, with one thread and with two."""
-    from skimpute.imputers import METHODS
-
-    X = resample_cells(10_000)
-    measure(METHODS[method](max_cells=200).fit_transform, X[:400])
-    runs = [METHODS[method](random_state=0, n_jobs=n_jobs).fit_transform for n_jobs in (1, 2)]
-    return np.array([[measure(run, X)[0] for run in runs] for _ in range(N_RUNS)])
-
-
-def run_cores():
-    rows = []
-    for method in METHODS:
-        one, two = run_in_subprocess(_time_thread_counts, method).T
-        # The fastest runs can fall in periods of unequal load, and then give a ratio above 2.
-        speedup = np.median(one / two)
-        rows.append(
-            {
-                "Method": method,
-                "n_jobs=1": np.median(one),
-                "n_jobs=2": np.median(two),
-                "Speedup": speedup,
-                "Range": f"{min(one / two):.2f} to {max(one / two):.2f}",
-                "Serial fraction": 2 / speedup - 1,
-            }
-        )
-    print_table("10,000 resampled cells, in seconds", rows)
+def run_commands():
+    with tempfile.TemporaryDirectory() as directory:
+        commands = {"impute": ["-o", Path(directory, "out.h5ad"), "--force"], "compare": []}
+        row = {
+            f"`{name}`, s": min(
+                time_command(name, get_data_path("pbmc3k"), *options) for _ in range(2)
+            )
+            for name, options in commands.items()
+        }
+    print_table([row])
 
 
 def _build_authors_network():
@@ -179,7 +107,7 @@ def run_gpu():
     from skimpute import BlockAutoencoder, CPARIImputer, datasets
 
     if not torch.cuda.is_available():
-        return print("gpu: there is no CUDA device here.", file=sys.stderr)
+        sys.exit("There is no CUDA device here.")
     X, rows = datasets.make_counts(3000, 2000, 5, setting="uniform", random_state=0).counts, []
     authors = _build_authors_network().set_params(max_epochs=10)
     for name, network in {"default": BlockAutoencoder(), "authors', 10 epochs": authors}.items():
@@ -189,31 +117,4 @@ def run_gpu():
             fills.append((imputer.fit_transform(X) - X).toarray().ravel())
             row[f"{device}, s"] = measure(imputer.fit_transform, X)[0]
         rows.append(row | {"r between the fills": f"{np.corrcoef(fills)[0, 1]:.5f}"})
-    return print_table(f"CPARIImputer on {torch.cuda.get_device_name()}", rows)
-
-
-def run_cold():
-    rows = [{"Command": "--help", "New process": time_command("--help")}]
-    with tempfile.TemporaryDirectory() as temporary_directory:
-        AtlasSimulator().write(path := Path(temporary_directory, "in.h5ad"), 300)
-        for method in METHODS:
-            options = ["-o", Path(temporary_directory, "out.h5ad"), "--force", "--method", method]
-            run = partial(
-                time_command,
-                "impute",
-                path,
-                *options,
-                NUMBA_CACHE_DIR=f"{temporary_directory}/{method}",
-            )
-            rows.append(
-                {
-                    "Command": method,
-                    "First ever": run(),
-                    "New process": np.median([run() for _ in range(3)]),
-                }
-            )
-    print_table("Cold starts on 300 cells, in seconds", rows)
-
-
-if __name__ == "__main__":
-    run_parts([run_resampled, run_large, run_real, run_cores, run_interfaces, run_gpu, run_cold])
+    print_table(rows)

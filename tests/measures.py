@@ -235,7 +235,7 @@ def measure_named_knockdowns(seed):
 
 
 def compute_unsupported_calls(X, calls, labels):
-    """Return the fraction of the called pairs of gene and type in which the type has no molecule."""
+    """Return the fraction of the called pairs of gene and type without any molecule."""
     types = [labels == label for label in np.unique(labels) if (labels == label).sum() >= 100]
     is_called = np.vstack([to_array(calls[rows].mean(axis=0)) >= 0.2 for rows in types])
     return np.mean(np.vstack([to_array(X[rows].sum(axis=0)) for rows in types])[is_called] == 0)

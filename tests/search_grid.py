@@ -34,12 +34,17 @@ SETTINGS = {
 }
 
 
-def run_grid_search(X, labels, seed):
-    """Return each setting's cross-validated score, its true ARI, and whether it is the pick."""
+def build_settings(seed):
     settings = [s if s == OFF else clone(s) for s in SETTINGS.values()]
     for setting in settings:
         if hasattr(setting, "random_state"):
             setting.set_params(random_state=seed)
+    return settings
+
+
+def run_grid_search(X, labels, seed):
+    """Return each setting's cross-validated score, its true ARI, and whether it is the pick."""
+    settings = build_settings(seed)
     search = GridSearchCV(
         Pipeline([("impute", OFF)]),
         {"impute": settings},
