@@ -4,7 +4,8 @@ R ?= R
 LATEST_PYTHON ?= python3.13
 EXTRAS := deseq,dev,distributed,rds,scanpy
 VENV := .venv
-BIN := $(VENV)/bin
+SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+BIN := $(VENV)/$(SCRIPTS)
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # Two workers with one thread each are faster than one worker with two.
 SINGLE_THREADED := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
@@ -12,31 +13,34 @@ PYTEST := pytest --numprocesses 2 --dist loadgroup
 # "off" builds the site without running the notebooks.
 NOTEBOOKS ?= auto
 
-.PHONY: demo test test-fast test-latest test-minimum test-r coverage lint docs benchmark-env
+.PHONY: demo test test-examples test-fast test-latest test-minimum test-r coverage lint docs benchmark benchmark-env
 
 demo: $(VENV)/installed
 	$(BIN)/skimpute demo
 
 test: $(VENV)/installed-dev
-	$(SINGLE_THREADED) $(BIN)/$(PYTEST)
+	$(SINGLE_THREADED) $(BIN)/$(PYTEST) -m "not examples"
+
+test-examples: $(VENV)/installed-dev
+	$(SINGLE_THREADED) $(BIN)/$(PYTEST) -m examples
 
 test-fast: $(VENV)/installed-dev
-	$(SINGLE_THREADED) $(BIN)/$(PYTEST) -m "not slow"
+	$(SINGLE_THREADED) $(BIN)/$(PYTEST) -m "not slow and not examples"
 
 # The newest releases of all libraries, in a new environment.
 test-latest:
 	$(LATEST_PYTHON) -m venv --clear .venv-latest
-	.venv-latest/bin/pip install --quiet --editable ".[$(EXTRAS)]"
-	$(SINGLE_THREADED) .venv-latest/bin/$(PYTEST)
+	.venv-latest/$(SCRIPTS)/pip install --quiet --editable ".[$(EXTRAS)]"
+	$(SINGLE_THREADED) .venv-latest/$(SCRIPTS)/$(PYTEST) -m "not examples"
 
 # Each lower bound of setup.cfg, at its last patch release unless the bound names one. uv resolves
 # these constraints in seconds, where pip backtracks for many minutes.
 test-minimum:
 	$(PYTHON) -m venv --clear .venv-minimum
 	sed -nE 's/^ +([a-z0-9-]+)(\[.*\])?>=([0-9.]+)$$/\1==\3.*/p' setup.cfg > .venv-minimum/constraints.txt
-	.venv-minimum/bin/pip install --quiet uv
-	.venv-minimum/bin/uv pip install --quiet --python .venv-minimum --constraint .venv-minimum/constraints.txt --editable ".[$(EXTRAS)]"
-	$(SINGLE_THREADED) .venv-minimum/bin/$(PYTEST)
+	.venv-minimum/$(SCRIPTS)/pip install --quiet uv
+	.venv-minimum/$(SCRIPTS)/uv pip install --quiet --python .venv-minimum --constraint .venv-minimum/constraints.txt --editable ".[$(EXTRAS)]"
+	$(SINGLE_THREADED) .venv-minimum/$(SCRIPTS)/$(PYTEST) -m "not examples"
 
 # Needs SKIMPUTE_DATA, and R with Seurat, hdf5r and testthat; one test each needs harmony and
 # SingleCellExperiment.
@@ -58,6 +62,9 @@ lint: $(VENV)/installed-dev
 
 docs: $(VENV)/installed-dev
 	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs -D nb_execution_mode=$(NOTEBOOKS) . build/docs
+
+benchmark: benchmark-env
+	$(BIN)/python -m benchmarks $(PARTS)
 
 # MAGIC's helper scprep asks for an old pandas, but runs with the pinned one.
 benchmark-env: $(VENV)/installed-dev

@@ -23,7 +23,7 @@ autodoc_default_options = {
     # Methods that only skimpute's other packages call.
     "exclude-members": (
         "check_parameters, describe_parameters, fit_model, is_unpartitioned, list_ablations, "
-        "list_parameters, select_genes, set_model"
+        "list_parameters, resolve_genes, select_genes, set_model"
     ),
 }
 

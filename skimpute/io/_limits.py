@@ -1,4 +1,4 @@
-"""The sizes past which an input is rejected at once. docs/limits.md states them."""
+"""The sizes past which an input is rejected at once. docs/files.md states them."""
 
 import shutil
 from pathlib import Path
