@@ -1,6 +1,5 @@
 """The audit of a model that is not the default one, on a sample of its cells."""
 
-import logging
 import warnings
 
 import numpy as np
@@ -17,7 +16,7 @@ from skimpute.metrics import (
     format_leaks,
     list_off_pairs,
 )
-from skimpute.utils import Estimator, make_rng, sample_indices
+from skimpute.utils import Estimator, log_decision, make_rng, sample_indices
 
 _MAX_AUDITED_CELLS = 2000
 #: Parameters that do not change the method.
@@ -48,7 +47,7 @@ def warn_of_leaks(estimator: Estimator, model: FittedModel, source: AnnDataSourc
     imputed = model.transform_chunk(X, batch and batch.codes[rows]).layers[MAIN_LAYER]
     pairs = list_off_pairs(X, imputed, np.char.add("cluster ", find_control_groups(X).astype(str)))
     if np.isnan(leak := compute_leak_rate(pairs)):
-        logging.getLogger("skimpute").warning(f"{TOO_FEW_PAIRS}.")
+        log_decision(f"{TOO_FEW_PAIRS}.")
     elif leak > MAX_PAIR_LEAK:
         warnings.warn(
             f"In {leak:.0%} of the pairs of a marker and a cluster that lacks it, the result has "

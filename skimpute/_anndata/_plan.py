@@ -66,7 +66,9 @@ class ImputationPlan(NamedTuple):
             is_exact and sparse,
         )
         # A result with selected genes is a data frame.
-        calls = LayerFormat(np.dtype(bool), self.outputs.columns is None)
+        # AnnData.to_df fails for sparse booleans in anndata 0.14.
+        is_layer = self.outputs.columns is None
+        calls = LayerFormat(np.dtype(np.uint8 if is_layer else bool), is_layer)
         return {
             stored: calls if name == "detected" else main for name, stored in layer_names.items()
         }

@@ -56,7 +56,7 @@ def estimate_batch_factors(
     shared = accumulate_level_sums(matrix, batch, terms, predict, scale, coordinates, chunk_size)
 
     totals, factors, tables = matrix.summarize().totals, [], list(shared)
-    level = _GLOBAL_LEVEL / len(shared)
+    level, is_unadjusted = _GLOBAL_LEVEL / len(shared), np.ones(len(scale), bool)
 
     @cache
     def get_sums(index: int) -> LevelSums:
@@ -70,6 +70,7 @@ def estimate_batch_factors(
         if result is None:
             return False
         (genes, values), (column, _, quantiles, _) = result, table.term
+        is_unadjusted[genes] = False
         by_code = values if quantiles is None else _interpolate_bins(table, quantiles, values)
         _update_expected(tables, table, genes, by_code, batch.codes[:, column], totals)
         padded = np.pad(by_code, ((0, 1), (0, 0), (0, 0)), constant_values=1)
@@ -82,14 +83,16 @@ def estimate_batch_factors(
             active = [
                 table
                 for table in active
-                if add_factors(table, LevelTest(table, relative=relative).fit_factors(level))
+                if add_factors(
+                    table, LevelTest(table, is_unadjusted, relative=relative).fit_factors(level)
+                )
             ]
 
     for index, term in enumerate(terms if relative else ()):
         if term.quantiles is None and len(
             targets := find_targets(batch.levels[term.column], gene_indices)
         ):
-            test = LevelTest(get_sums(index), relative=True)
+            test = LevelTest(get_sums(index), is_unadjusted, relative=True)
             add_factors(test.sums, test.fit_target_factors(targets, level))
     fit_terms(index for index, term in enumerate(terms) if term.root == term.column)
     fit_terms(

@@ -85,11 +85,13 @@ class LevelTest:
     """Compares the observed with the expected sums of one column.
 
     If ``relative``, only differences between levels count: the expectations are first scaled to the
-    observed sums of all levels.
+    observed sums of all levels. A model can absorb part of an effect, and leave too little of it to
+    be significant. So the genes that ``is_unadjusted`` marks are also tested against their
+    mean in the clusters that are compared.
     """
 
-    def __init__(self, sums: LevelSums, *, relative: bool) -> None:
-        self.sums, self.relative = sums, relative
+    def __init__(self, sums: LevelSums, is_unadjusted: Array, *, relative: bool) -> None:
+        self.sums, self.relative, self.is_unadjusted = sums, relative, is_unadjusted & relative
         shape = sums.observed.shape
         self.sizes = np.bincount(sums.entries, minlength=shape[0] * shape[1]).reshape(shape[:2])
         self.pooling_matrix = _find_mixed_nodes(self.sizes, sums.nodes)
@@ -104,6 +106,13 @@ class LevelTest:
         )
         self.cell_variance = to_dense(safe_divide(squares, self.sizes.sum(axis=0)[:, None]))
         self.dispersion = to_dense(np.maximum(safe_divide(squares, expected * self.scale), 1))
+        depths = sums.expected.sum(axis=2)
+        self.depth_fractions = to_dense(
+            safe_divide(depths, self.pooling_matrix @ depths.sum(axis=0))
+        )
+        n_cells = self.pooling_matrix @ self.sizes.sum(axis=0)[:, None]
+        raw_squares = self.pooling_matrix @ sums.moments[0] - safe_divide(self.pooled**2, n_cells)
+        self.raw_variance = to_dense(safe_divide(raw_squares, n_cells))
         self.n_free = np.count_nonzero(self.sizes.sum(axis=1)) - relative
 
     def _sum_nodes(self, genes: Array, nodes: Array) -> tuple[Array, Array, Array, Array]:
@@ -115,6 +124,19 @@ class LevelTest:
             self.dispersion[:, genes] * expected,
             to_dense(self.sizes)[:, :, None] * self.cell_variance[:, genes],
         )
+        *sums, statistics = self._test_nodes(genes, nodes, observed, expected, variance)
+        if (is_unadjusted := self.is_unadjusted[genes]).any():
+            uniform = self.depth_fractions[:, :, None] * self.pooled[:, genes]
+            variance = np.maximum(
+                uniform, to_dense(self.sizes)[:, :, None] * self.raw_variance[:, genes]
+            )
+            raw_statistics = self._test_nodes(genes, nodes, observed, uniform, variance)[3]
+            statistics = np.maximum(statistics, raw_statistics * is_unadjusted)
+        return sums[0], sums[1], sums[2], statistics
+
+    def _test_nodes(
+        self, genes: Array, nodes: Array, observed: Array, expected: Array, variance: Array
+    ) -> tuple[Array, Array, Array, Array]:
         sizes = self.sizes @ nodes.T
         efficiency = _compute_efficiency(safe_divide(sizes, sizes.sum(axis=0))) * self.relative
         if self.relative:

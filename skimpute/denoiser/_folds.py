@@ -88,7 +88,7 @@ class FoldEmbedding:
                 loadings[genes, fold, : axes.shape[1]] = axes * weights[genes, None]
 
         list(map_in_threads(fit_fold, [(fold, draw_seed(rng)) for fold in range(self.n_folds)]))
-        self.loadings = loadings.reshape(len(self.genes), -1)
+        self.loadings = loadings.reshape(len(self.genes), self.n_folds * _N_COMPONENTS)
         self.offsets = self.root_fractions @ self.loadings
 
     def transform(self, X: CSR) -> Array:

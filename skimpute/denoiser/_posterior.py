@@ -42,7 +42,7 @@ class GeneParameters(NamedTuple):
 @register_state(
     "misfit_rule",
     {"modules": "_ < modules", "n_modules": "=modules"},
-    migrations=[add_fields(exponent=1.0, deviance_per_molecule=0.0)],
+    migrations=[add_fields(exponent=1.0, deviance_per_molecule=0.0, min_sole_weight=0.85)],
 )
 class MisfitRule(NamedTuple):
     """How a cell that the prior does not fit stays near its own counts."""
@@ -56,12 +56,15 @@ class MisfitRule(NamedTuple):
     #: Added to the number of a cell's counts that do not come from the prior. It is negative, since
     #: a few large counts occur in any cell.
     outlier_prior: float = -2.0
-    #: Smaller weights on the genes without structure are dropped; they would make those correlate.
-    min_unstructured_weight: float = 0.96
+    #: The genes without structure get a weight only if that of the others is this large; a smaller
+    #: one would make them correlate.
+    min_unstructured_weight: float = 0.85
     #: A deviance below this much per molecule may be significant, although the prior is nearer to
     #: the truth than the counts are.
     deviance_per_molecule: float = 0.05
     exponent: float = 2.0
+    #: Or if their own is this large.
+    min_sole_weight: float = 0.96
 
 
 @compile_kernel(error_model="numpy", fastmath=True)
@@ -261,7 +264,8 @@ def apply_posterior(
         noise = safe_divide((misfit.deviance_per_molecule * totals[:, None]) ** 2, deviances)
         ratios = (misfit.thresholds + noise) / np.maximum(deviances, 1e-9)
         cell_weights = to_dense(1 - np.minimum(ratios, 1) ** misfit.exponent)
-        cell_weights[:, 1] *= cell_weights[:, 1] >= misfit.min_unstructured_weight
+        bounds = misfit.min_unstructured_weight, misfit.min_sole_weight
+        cell_weights[:, 1] = cell_weights.max(axis=1) * (cell_weights >= bounds).any(axis=1)
         cell_weights[:, 0] = cell_weights.max(axis=1)
     _update_rows(
         prior,

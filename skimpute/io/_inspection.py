@@ -1,5 +1,6 @@
 """What one matrix of an AnnData holds, judged by a sample of its rows."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import anndata
@@ -55,7 +56,7 @@ def inspect_layer(adata: anndata.AnnData, layer: str | None) -> LayerInspection:
         return LayerInspection(None, error="holds SCTransform's depth-corrected values")
     if not is_integer.all():
         fractional = sample[~is_integer]
-        if is_standardized(fractional):
+        if any(is_standardized(fractional[rows]) for rows in _iter_batches(obs[~is_integer])):
             finding = "is scaled to a variance of 1 per gene"
         elif recovery or is_log_transformed(_select_evidence(sample, is_integer)):
             finding = (
@@ -68,6 +69,15 @@ def inspect_layer(adata: anndata.AnnData, layer: str | None) -> LayerInspection:
             return LayerInspection(sample)
         return LayerInspection(None, error=finding + _describe_rows(obs, ~is_integer))
     return LayerInspection(counts, recovery and recovery._replace(columns=columns))
+
+
+def _iter_batches(obs: pd.DataFrame) -> Iterator[Array]:
+    """Yield all rows, and then those of each large level of a column, which may be scaled alone."""
+    yield np.arange(len(obs))
+    for _, column in obs.select_dtypes(exclude="floating").items():
+        for rows in column.groupby(column.astype(str).to_numpy()).indices.values():
+            if len(rows) >= max(_MIN_JUDGED_VALUES, len(obs) // 20):
+                yield rows
 
 
 def _select_evidence(sample: CSR, is_integer: Array) -> CSR:

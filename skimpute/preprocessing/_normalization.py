@@ -6,7 +6,7 @@ from typing import Any, Self, cast
 import numpy as np
 import scipy.sparse as sp
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
-from sklearn.utils import Tags, gen_batches
+from sklearn.utils import Tags
 
 from skimpute.utils import (
     Array,
@@ -31,7 +31,8 @@ _STEP_ENTRIES = 2**17
 
 
 def _iter_steps(values: Array) -> Iterator[slice]:
-    return gen_batches(len(values), max(_STEP_ENTRIES * len(values) // max(values.size, 1), 1))
+    size = max(_STEP_ENTRIES * len(values) // max(values.size, 1), 1)
+    return (slice(start, start + size) for start in range(0, len(values), size))
 
 
 def _apply_log1p(values: Array) -> None:

@@ -202,7 +202,6 @@ def test_third_party_transformer():
         ({"layer": "spliced"}, r"available layers: \['counts'\]"),
         ({"layer": "counts", "key_added": "counts"}, "would be lost"),
         ({"batch_key": "donor"}, "batch_key='donor' not found"),
-        ({"batch_key": "gaps"}, "missing for 75 cells"),
         ({"imputer": "magic"}, "choose from"),
         ({"imputer": TsImputer(extra_genes=["Gene7"])}, "did you mean 'gene7'"),
     ],

@@ -342,7 +342,8 @@ def test_tune_prints_options_that_impute_accepts(adata, run, method):
     assert any("no imputation" in line for line in lines[:-1])
     options = re.search(r"--set.*=\S+", next(line for line in lines if "--set" in line))[0]
     assert any(
-        line.startswith(("A tie: ", f"Best: --method {method} --set")) for line in lines[-2:]
+        line.startswith(("A tie: ", "No valid setting beats", f"Best: --method {method} --set"))
+        for line in lines[-2:]
     )
     assert run(f"impute in.h5ad -o out.h5ad --method {method} {options}").status == 0
 

@@ -126,7 +126,7 @@ def _parse_entries(
     banner = f"%%MatrixMarket matrix {header.layout} real {header.symmetry}\n"
     body = _rewrite_indices(text) if n_others and b"e+" in text else text
     head = banner + " ".join(map(str, sizes))
-    chunk = scipy.io.mmread(io.BytesIO(head.encode() + body))
+    chunk = scipy.io.mmread(io.BytesIO(head.encode() + body), spmatrix=False)
     if n_extra_fields or n_entries > max_entries:
         raise ValueError("it has more values than it declares.")
     return sp.coo_matrix(chunk), n_entries, n_lines

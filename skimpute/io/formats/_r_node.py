@@ -113,7 +113,7 @@ class RNode:
             columns = list(self.get_members().values())
             return (
                 "row.names" in self.slots
-                and len(columns) > 1
+                and len(columns) > 2
                 and all(map(_is_numeric, columns[1:]))
             )
         if "dim" in self.slots:

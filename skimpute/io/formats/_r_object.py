@@ -206,6 +206,7 @@ def _select_counts(assay: _Assay, requested: str) -> tuple[str, anndata.AnnData]
             errors[name] = inspection.error
         elif is_missing.any():
             adata.X = (inspection.recovery or CountRecovery())(X, range(adata.n_obs))
+            inspections[name] = inspection._replace(recovery=None)
         candidates[name] = adata
     best = [name or str(main) for name in rank_layers(inspections)]
     if len(best) > 1:
