@@ -21,6 +21,9 @@ from skimpute.utils import (
 )
 
 _MAX_RECURRENCE_STEPS = 16
+#: A cell keeps all its counts if its structured genes have this weight, and the others have less
+#: than this fraction of their expected molecules, as in a cell of another species.
+_MIN_FOREIGN_WEIGHT, _MAX_FOREIGN_FRACTION = 0.85, 0.1
 
 
 @register_state(
@@ -42,7 +45,7 @@ class GeneParameters(NamedTuple):
 @register_state(
     "misfit_rule",
     {"modules": "_ < modules", "n_modules": "=modules"},
-    migrations=[add_fields(exponent=1.0, deviance_per_molecule=0.0, min_sole_weight=0.85)],
+    migrations=[add_fields(exponent=1.0, deviance_per_molecule=0.0)],
 )
 class MisfitRule(NamedTuple):
     """How a cell that the prior does not fit stays near its own counts."""
@@ -56,15 +59,12 @@ class MisfitRule(NamedTuple):
     #: Added to the number of a cell's counts that do not come from the prior. It is negative, since
     #: a few large counts occur in any cell.
     outlier_prior: float = -2.0
-    #: The genes without structure get a weight only if that of the others is this large; a smaller
-    #: one would make them correlate.
-    min_unstructured_weight: float = 0.85
+    #: Smaller weights on the genes without structure are dropped; they would make those correlate.
+    min_unstructured_weight: float = 0.96
     #: A deviance below this much per molecule may be significant, although the prior is nearer to
     #: the truth than the counts are.
     deviance_per_molecule: float = 0.05
     exponent: float = 2.0
-    #: Or if their own is this large.
-    min_sole_weight: float = 0.96
 
 
 @compile_kernel(error_model="numpy", fastmath=True)
@@ -264,8 +264,11 @@ def apply_posterior(
         noise = safe_divide((misfit.deviance_per_molecule * totals[:, None]) ** 2, deviances)
         ratios = (misfit.thresholds + noise) / np.maximum(deviances, 1e-9)
         cell_weights = to_dense(1 - np.minimum(ratios, 1) ** misfit.exponent)
-        bounds = misfit.min_unstructured_weight, misfit.min_sole_weight
-        cell_weights[:, 1] = cell_weights.max(axis=1) * (cell_weights >= bounds).any(axis=1)
+        cell_weights[:, 1] *= cell_weights[:, 1] >= misfit.min_unstructured_weight
+        # The second deviance is blind to a cell that lacks all genes without structure.
+        rows = np.flatnonzero(cell_weights[:, 0] > _MIN_FOREIGN_WEIGHT)
+        observed, expected = (X[rows] @ (1 - genes.is_structured) for X in (counts, prior))
+        cell_weights[rows[observed < _MAX_FOREIGN_FRACTION * expected]] = 1
         cell_weights[:, 0] = cell_weights.max(axis=1)
     _update_rows(
         prior,
