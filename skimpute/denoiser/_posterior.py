@@ -21,9 +21,9 @@ from skimpute.utils import (
 )
 
 _MAX_RECURRENCE_STEPS = 16
-#: A cell keeps all its counts if its structured genes have this weight, and the others have less
-#: than this fraction of their expected molecules, as in a cell of another species.
-_MIN_FOREIGN_WEIGHT, _MAX_FOREIGN_FRACTION = 0.85, 0.1
+#: A cell with these weights on the structured and the other genes, as one of another species has,
+#: keeps all its counts.
+_FOREIGN_WEIGHTS = (0.85, 0.5)
 
 
 @register_state(
@@ -264,11 +264,9 @@ def apply_posterior(
         noise = safe_divide((misfit.deviance_per_molecule * totals[:, None]) ** 2, deviances)
         ratios = (misfit.thresholds + noise) / np.maximum(deviances, 1e-9)
         cell_weights = to_dense(1 - np.minimum(ratios, 1) ** misfit.exponent)
+        is_foreign = (cell_weights >= _FOREIGN_WEIGHTS).all(axis=1)
         cell_weights[:, 1] *= cell_weights[:, 1] >= misfit.min_unstructured_weight
-        # The second deviance is blind to a cell that lacks all genes without structure.
-        rows = np.flatnonzero(cell_weights[:, 0] > _MIN_FOREIGN_WEIGHT)
-        observed, expected = (X[rows] @ (1 - genes.is_structured) for X in (counts, prior))
-        cell_weights[rows[observed < _MAX_FOREIGN_FRACTION * expected]] = 1
+        cell_weights[is_foreign] = 1
         cell_weights[:, 0] = cell_weights.max(axis=1)
     _update_rows(
         prior,
