@@ -68,13 +68,14 @@ def _find_large_groups(sizes: Array) -> Array:
     return np.asarray(sizes >= (_MIN_SMALL_LABEL_CELLS if is_small_sample else _MIN_LABEL_CELLS))
 
 
-def _average_counts(counts: CSR, codes: Array, n_groups: int) -> list[Array]:
+def _average_counts(counts: CSR, codes: Array, n_groups: int) -> tuple[Array, Array]:
     """Return each group's mean fraction and detection rate of each gene."""
     sizes = np.bincount(codes, minlength=n_groups)[:, None]
-    return [
+    level, detection = (
         safe_divide(compute_group_sums(X, codes, n_groups), sizes)
         for X in (to_fractions(counts), counts.sign())
-    ]
+    )
+    return level, detection
 
 
 def _find_off_pairs(level: Array, detection: Array, is_large: Array) -> tuple[Array, Array, Array]:

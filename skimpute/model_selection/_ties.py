@@ -69,7 +69,7 @@ def select_within_standard_error(
     1
     """
     scores = get_fold_scores(cv_results, metric)
-    is_scored = np.isfinite(scores).all(axis=1)
+    is_scored = np.asarray(np.isfinite(scores).all(axis=1))
     is_valid, best = is_scored.copy(), np.where(is_scored, scores.mean(axis=1), -np.inf).argmax()
     controls = {
         name: pd.DataFrame(get_fold_scores(cv_results, name)).mean(axis=1).to_numpy()

@@ -258,7 +258,7 @@ def markers(
     (codes, groups), counts = encode_labels(X, labels), get_counts(X, layer)
     check_stored_genes(X, layer, gene_indices)
     logs = log_normalize(counts, 1e4)[:, gene_indices]
-    if layer and f"{layer}_detected" in {*X.layers, *X.obsm}:
+    if isinstance(X, anndata.AnnData) and f"{layer}_detected" in {*X.layers, *X.obsm}:
         detection = get_counts(X, f"{layer}_detected")[:, gene_indices]
     else:
         detection = _compute_detection(

@@ -31,7 +31,7 @@ def get_counts(X: Any, layer: str | None = None) -> CSR:
         return check_counts(X)
     if layer is None:
         records = filter(is_result_record, (X.uns.get("imputed"), *X.uns.values()))
-        recorded = next(records, {}).get("layer")
+        recorded = next((record.get("layer") for record in records), None)
         matrix = open_counts(X, recorded if recorded in list_matrices(X) else None).matrix
         return check_counts(matrix.read(slice(0, X.n_obs)))
     if layer not in X.layers and isinstance(frame := X.obsm.get(layer), pd.DataFrame):

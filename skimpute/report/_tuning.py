@@ -78,7 +78,7 @@ def search_parameters(
     labels, steps = find_control_groups(X), dict(controls)
     with tempfile.TemporaryDirectory(prefix="skimpute-tune-") as directory:
         shared = {"memory": directory} if "memory" in imputer.get_params() else {}
-        for setting in [{}, *ParameterGrid(_GRIDS[method])]:
+        for setting in [dict[str, Any](), *ParameterGrid(_GRIDS[method])]:
             name = " ".join(f"--set {key}={value}" for key, value in setting.items()) or DEFAULTS
             steps[name] = clone(imputer).set_params(**setting, **shared)
         rows = Parallel(n_jobs)(

@@ -51,6 +51,5 @@ class CellFeatures(NamedTuple):
     def take(self, rows: slice | Array) -> "CellFeatures":
         """Return the features of the selected rows."""
         *by_cell, gene_folds = cast(Any, self)
-        return self._make(
-            [*(None if field is None else field[rows] for field in by_cell), gene_folds]
-        )
+        fields: Any = [*(None if field is None else field[rows] for field in by_cell), gene_folds]
+        return CellFeatures(*fields)

@@ -31,6 +31,10 @@ def test_barcodes_after_a_column_of_samples_name_the_cells(tmp_path):
     pd.DataFrame(COUNTS.T, index, GENES).to_csv(tmp_path / "a.csv")
     adata = read(tmp_path / "a.csv")
     assert (list(adata.obs_names), list(adata.obs["sample"])) == (CELLS, list("aaabbb"))
+    with (tmp_path / "a.csv").open("a") as file:
+        file.write(",".join(["Total", "", *map(str, COUNTS.sum(axis=1))]))
+    with pytest.raises(ValueError, match="'Total', is a total"):
+        read(tmp_path / "a.csv")
 
 
 def test_total_row_of_a_long_table_is_rejected(tmp_path):

@@ -116,7 +116,7 @@ def _read_experiment(root: RNode) -> _Assay:
     # Before Bioconductor 3.10, the assays were a field of a reference class.
     fields = store.slots[".xData"].get_members() if ".xData" in store.slots else store.slots
     nodes = fields.get(".->data", fields["data"]).slots["listData"].get_members()
-    matrix = next((node for node in nodes.values() if node.is_matrix()), None)
+    matrix: Any = next((node for node in nodes.values() if node.is_matrix()), None)
     gene_tables = (
         _get_slot(root, "elementMetadata"),
         _get_slot(root, "rowRanges", "elementMetadata"),
@@ -197,7 +197,7 @@ def _select_counts(assay: _Assay, requested: str) -> tuple[str, anndata.AnnData]
     candidates, inspections = {}, {}
     for name, X in matrices.items():
         # After a merge, a sample may have only its normalised values.
-        values = matrices.get(main, X) if (main or "").startswith("data") else X
+        values = matrices[main] if main and main.startswith("data") else X
         is_missing = (X.getnnz(axis=1) == 0) & (values.getnnz(axis=1) > 0)
         X = (X + values.multiply(is_missing[:, None])).tocsr() if is_missing.any() else X
         adata = anndata.AnnData(X, assay.obs, assay.var)

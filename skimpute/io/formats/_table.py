@@ -200,7 +200,8 @@ def parse_table(path: Path, blocks: Iterable[str], options: ReadOptions) -> annd
     text = text.astype(object)
     rows = _build_annotations(text)
     columns = pd.DataFrame(index=[unescape_formula(layout.names[j]) for j in layout.count_columns])
-    _reject_totals(path, X, rows.index, "row")
+    for _, names in text.items():
+        _reject_totals(path, X, pd.Index(names), "row")
     _reject_totals(path, X.T, columns.index, "column")
     if (cells_in := options.cells_in) is None:
         orientation = detect_orientation(list(columns.index), {k: list(v) for k, v in text.items()})
