@@ -11,10 +11,8 @@ from skimpute.batches._design import (
 from skimpute.batches._estimation import estimate_batch_factors
 from skimpute.batches._factors import BatchFactors, FactorTerm
 from skimpute.batches._labels import (
-    MAX_FLOAT_CATEGORIES,
     BatchLabels,
     encode_batches,
-    is_numeric_column,
 )
 from skimpute.batches._names import LIBRARY, UNKNOWN, classify_name, is_design_name
 from skimpute.batches._replicates import MIN_REPLICATES, list_technical_batches, select_replicate

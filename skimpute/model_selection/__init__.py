@@ -8,7 +8,6 @@ from skimpute.model_selection._split import mask_nonzeros, split_molecules
 from skimpute.model_selection._ties import (
     compute_interval,
     find_ties,
-    get_fold_scores,
     select_within_standard_error,
 )
 

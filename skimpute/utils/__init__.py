@@ -13,7 +13,6 @@ from skimpute.utils.clustering import (
     cluster_ward,
     compute_centroids,
     compute_nested_silhouettes,
-    find_centroids,
     find_pools,
     merge_small_clusters,
     predict_centroids,
@@ -116,7 +115,6 @@ from skimpute.utils.state import (
 )
 from skimpute.utils.typing import CSR, Array, CellFeatures, Estimator, Matrix, Seed, Slot
 from skimpute.utils.validation import (
-    MAX_VALUE,
     CountsInputMixin,
     NotCountsError,
     ParameterTypeError,
