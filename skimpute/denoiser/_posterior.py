@@ -23,7 +23,7 @@ from skimpute.utils import (
 _MAX_RECURRENCE_STEPS = 16
 #: A cell with these weights on the structured and the other genes, as one of another species has,
 #: keeps all its counts.
-_FOREIGN_WEIGHTS = (0.85, 0.5)
+_FOREIGN_WEIGHTS = (0.93, 0.4)
 
 
 @register_state(
@@ -60,7 +60,7 @@ class MisfitRule(NamedTuple):
     #: a few large counts occur in any cell.
     outlier_prior: float = -2.0
     #: Smaller weights on the genes without structure are dropped; they would make those correlate.
-    min_unstructured_weight: float = 0.96
+    min_unstructured_weight: float = 0.98
     #: A deviance below this much per molecule may be significant, although the prior is nearer to
     #: the truth than the counts are.
     deviance_per_molecule: float = 0.05

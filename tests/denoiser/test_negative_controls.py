@@ -137,3 +137,14 @@ def test_mixed_atlas_keeps_each_tissues_gain():
     retention = list(compute_atlas_retention(dict.fromkeys(ATLAS_SETS), 0).values())
     assert min(retention) >= 0.8
     assert np.mean(retention) >= 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2])
+def test_one_misfit_cell_does_not_make_null_genes_correlate(seed):
+    counts = append_null_genes(
+        load_reference_dataset("mouse_bladder_2100", 1)[0], random_state=seed
+    )
+    assert (
+        compute_null_pair_rate(StackingDenoiser(random_state=seed).fit_transform(counts)) <= 0.002
+    )
