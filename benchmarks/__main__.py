@@ -79,8 +79,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.parts) - set(known):
         parser.error(f"unknown parts {sorted(unknown)}; choose from {known}.")
-    # The table of a GPU stays as it is, unless it is asked for.
-    names = options.parts or [name for name in known if name != "speed.gpu"]
+    names = options.parts or known
     STORE.mkdir(parents=True, exist_ok=True)
     untimed = [name for name in names if not name.startswith(TIMED_MODULES)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:

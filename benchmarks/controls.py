@@ -1,4 +1,4 @@
-"""Negative controls, uncertainty, and an atlas of mixed tissues."""
+"""Negative controls and uncertainty."""
 
 import anndata
 import numpy as np
@@ -25,9 +25,7 @@ from skimpute.preprocessing import compute_log_pca
 from skimpute.utils import to_csr
 from tests.helpers import to_array
 from tests.measures import (
-    ATLAS_SETS,
     UMI_SETS,
-    compute_atlas_retention,
     compute_fractions,
     compute_held_out_coverage,
     compute_null_pair_rate,
@@ -143,23 +141,3 @@ def run_uncertainty():
         {"Data": name, **average_seeds(_measure_held_out_coverage, name)} for name in UMI_SETS[:2]
     ]
     print_table(rows)
-
-
-#: Two more sets; three sets are cut to 1,000 cells or fewer.
-_LARGER_ATLAS = dict.fromkeys([*ATLAS_SETS, "pig_airway_7donors", "papalexi_crispr"], 2500)
-_ATLAS_SIZES = _LARGER_ATLAS | {
-    "pig_airway_7donors": 600,
-    "mouse_bladder_2100": 400,
-    "papalexi_crispr": 1000,
-}
-
-
-def run_atlas():
-    retention = average_seeds(compute_atlas_retention, _ATLAS_SIZES)
-    print_table(
-        {
-            "Data": list(retention),
-            "Cells": [_ATLAS_SIZES[name] for name in retention],
-            "Gain kept": retention.values(),
-        }
-    )

@@ -1,4 +1,4 @@
-"""Time beside MAGIC, through each interface, and on a GPU. Only ``commands`` includes start-up."""
+"""Time beside MAGIC, and through each interface. Only ``commands`` includes start-up."""
 
 import sys
 import tempfile
@@ -91,30 +91,3 @@ def run_commands():
             for name, options in commands.items()
         }
     print_table([row])
-
-
-def _build_authors_network():
-    from skimpute import BlockAutoencoder
-
-    layers = (1000, 1000, 4000, 2000, 500, 10, 4000, 1000, 1000)
-    network = BlockAutoencoder(layers, n_components=None, max_genes=None, batch_norm=True)
-    return network.set_params(learning_rate=1e-4, batch_size=256, patience=None)
-
-
-def run_gpu():
-    import torch
-
-    from skimpute import BlockAutoencoder, CPARIImputer, datasets
-
-    if not torch.cuda.is_available():
-        sys.exit("There is no CUDA device here.")
-    X, rows = datasets.make_counts(3000, 2000, 5, setting="uniform", random_state=0).counts, []
-    authors = _build_authors_network().set_params(max_epochs=10)
-    for name, network in {"default": BlockAutoencoder(), "authors', 10 epochs": authors}.items():
-        row, fills = {"Network": name}, []
-        for device in ("cpu", "cuda"):
-            imputer = CPARIImputer(smoother=network.set_params(device=device), random_state=0)
-            fills.append((imputer.fit_transform(X) - X).toarray().ravel())
-            row[f"{device}, s"] = measure(imputer.fit_transform, X)[0]
-        rows.append(row | {"r between the fills": f"{np.corrcoef(fills)[0, 1]:.5f}"})
-    print_table(rows)
