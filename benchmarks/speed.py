@@ -8,12 +8,11 @@ from pathlib import Path
 import anndata
 import numpy as np
 import pandas as pd
-from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 
 import skimpute
 from benchmarks import peers
-from benchmarks.common import N_RUNS, get_data_path, load_dataset, print_table
+from benchmarks.common import N_RUNS, get_data_path, print_table
 from benchmarks.measure import measure, time_command
 from benchmarks.resampling import resample_cells
 from skimpute import analysis
@@ -67,18 +66,6 @@ def run_interfaces():
     _time_interfaces(small)
     table = pd.DataFrame({f"{a.n_obs:,} cells, s": _time_interfaces(a) for a in (small, study)})
     print_table(table.rename_axis("Call").reset_index())
-
-
-def run_search():
-    X, _ = load_dataset("pbmc3k")
-    skimpute.TsImputer().fit(X[:300]).score(X[:300])
-    grid = {"smoother__n_passes": [1, 3, 10], "smoother__n_neighbors": [None, 5, 10, 20]}
-    folds, row = KFold(3, shuffle=True, random_state=0), {}
-    with tempfile.TemporaryDirectory() as cache_directory:
-        for name, memory in {"Without memory, s": None, "With memory, s": cache_directory}.items():
-            search = GridSearchCV(skimpute.TsImputer(memory=memory, random_state=0), grid, cv=folds)
-            row[name] = measure(search.fit, X)[0]
-    print_table([row | {"Ratio": np.divide(*row.values())}])
 
 
 def run_commands():
